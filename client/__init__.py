@@ -1,0 +1,1 @@
+"""What runs beside training: the recorder, its ring, the agent and one package a framework."""

@@ -1,0 +1,51 @@
+"""Turns rankwatch on in a process. Nothing is recorded until the process joins a job."""
+
+import atexit
+import gc
+import multiprocessing
+import os
+import sys
+
+from rankwatch.client import imports, marks, pytorch, session
+from rankwatch.client.safety import guarded, warn_once
+from rankwatch.client.settings import Settings
+
+
+@guarded
+def activate(server: str | None, job: str | None, token: str | None) -> None:
+    if session.current is not None:
+        return
+    if not sys.platform.startswith("linux"):
+        warn_once("platform", "only Linux is supported. Training goes on, unobserved.")
+        return
+    under_run = "RANKWATCH_HOME" in os.environ
+    try:
+        settings = Settings.resolve(*((None, None, None) if under_run else (server, job, token)))
+    except (TypeError, ValueError) as error:
+        warn_once("settings", f"{error}. Training goes on, unobserved.")
+        return
+    first_call = session.settings is None
+    session.settings = settings
+    if not under_run:
+        _pass_to_spawned_children(settings)
+    if first_call:
+        atexit.register(session.close)
+        os.register_at_fork(after_in_child=session.forget)
+        gc.callbacks.append(marks.on_garbage_collection)
+        imports.when_imported(imports.TORCH_DISTRIBUTED, pytorch.attach)
+
+
+class _Activator:
+    """Activates the process that unpickles it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._arguments = (settings.server, settings.job, settings.token)
+
+    def __reduce__(self) -> tuple[object, tuple[str, str, str]]:
+        return activate, self._arguments
+
+
+def _pass_to_spawned_children(settings: Settings) -> None:
+    # multiprocessing pickles this dictionary into each child, so the environment stays the user's.
+    inherited = vars(multiprocessing.current_process()).get("_config", {})
+    inherited["rankwatch"] = _Activator(settings)

@@ -1,0 +1,63 @@
+"""Learns how the script ended: by an exception, by sys.exit, or by running to its end."""
+
+import functools
+import sys
+import threading
+import time
+from dataclasses import replace
+from typing import NoReturn
+
+from rankwatch.client.recorder import Recorder
+from rankwatch.client.safety import guarded
+from rankwatch.client.user_code import Owner
+from rankwatch.protocol.facts import Ending
+
+
+class Farewell:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._earlier_error_id = id(getattr(sys, "last_value", None))
+        self._exit_call: tuple[int, Ending] | None = None
+        self._told = False
+        original_exit = sys.exit
+
+        # Exit handlers cannot see SystemExit, and mp.spawn turns every exception into one.
+        @functools.wraps(original_exit)
+        def watched_exit(status: str | int | None = None, /) -> NoReturn:
+            self._note_exit_call(status)
+            original_exit(status)
+
+        sys.exit = watched_exit
+
+    @guarded
+    def _note_exit_call(self, status: object) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        sites = self._recorder.sites
+        caller = sys._getframe(3)
+        code = 0 if status is None else status & 0xFF if isinstance(status, int) else 1
+        error = sys.exc_info()[1]
+        ending = Ending(
+            self._recorder.rank,
+            error=sites.code_map.describe(error) if code and isinstance(error, Exception) else None,
+            exit_site=sites.text(sites.find(caller)) if sites.owner(caller) != Owner.PLUMBING else "",
+            code=code,
+        )
+        if ending.error or ending.exit_site or self._exit_call is None:
+            self._exit_call = (self._recorder.communications, ending)
+
+    def tell(self) -> None:
+        """Write the ending, once. Call it when the main thread has left the script."""
+        if self._told:
+            return
+        self._told = True
+        recorder = self._recorder
+        ending = Ending(recorder.rank)
+        if self._exit_call and self._exit_call[0] == recorder.communications:
+            ending = self._exit_call[1]  # else the program caught SystemExit and went on
+        uncaught = getattr(sys, "last_value", None)
+        if id(uncaught) == self._earlier_error_id or hasattr(sys, "ps1"):
+            uncaught = sys.exc_info()[1]  # multiprocessing runs its finalizers inside `finally`
+        if uncaught is not None and not isinstance(uncaught, SystemExit):
+            ending = Ending(recorder.rank, error=recorder.sites.code_map.describe(uncaught))
+        recorder.writer.tell(replace(ending, script_ended_us=time.monotonic_ns() // 1000))

@@ -1,0 +1,84 @@
+"""Hooks the `c10d::` operators at PyTorch's BackendSelect key.
+
+Every collective passes there, also those of DDP's C++ reducer, DTensor and torch.compile, which
+never reach `torch.distributed`'s Python functions. These are private APIs of PyTorch.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol
+
+from rankwatch.client.pytorch.operators import Codes, Operator
+from rankwatch.client.recorder import Operation
+
+
+class Observer(Protocol):
+    """Its methods never raise an error of their own."""
+
+    def enter(self, operator: Operator, args: tuple[Any, ...], caller: FrameType | None) -> Operation | None: ...
+
+    def returned(
+        self, operation: Operation, operator: Operator, args: tuple[Any, ...], result: Any, caller: FrameType | None
+    ) -> None: ...
+
+    def raised(self, operation: Operation, error: BaseException) -> None: ...
+
+
+def hide_from_dynamo(torch: Any, function: Callable[..., Any]) -> None:
+    """Without this, Dynamo compiles our frames again and again until it hits its limit."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def install(torch: Any, find_observer: Callable[[], Observer | None]) -> object:
+    """Hook every operator or, raising, none. The hook lasts as long as the result is kept."""
+    library = torch.library.Library("c10d", "IMPL")
+    codes = Codes(torch)
+    hooked = set()
+    try:
+        for qualified_name in torch._C._dispatch_get_all_op_names():
+            namespace, _, name = qualified_name.partition("::")
+            if namespace != "c10d":
+                continue
+            packet, _, overload_name = name.partition(".")
+            overload = getattr(getattr(torch.ops.c10d, packet), overload_name or "default")
+            argument_names = [argument.name for argument in overload._schema.arguments]
+            if "process_group" in argument_names:
+                kernel = _kernel(torch, overload, Operator(name, argument_names, codes), find_observer)
+                library.impl(name, kernel, "BackendSelect", with_keyset=True)
+                hooked.add(name)
+        if "allreduce_" not in hooked:
+            raise LookupError("it has no c10d::allreduce_ operator")
+    except Exception:
+        library._destroy()
+        raise
+    return library
+
+
+def _kernel(
+    torch: Any, overload: Any, operator: Operator, find_observer: Callable[[], Observer | None]
+) -> Callable[..., Any]:
+    meta = torch._C.DispatchKey.Meta
+    later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    redispatch = overload.redispatch
+    # What the kernel itself needs is tried here, where a misfit can still be contained.
+    (later_keys & later_keys).has(meta)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        observer = None if keys.has(meta) else find_observer()  # fake tensors move nothing
+        caller = sys._getframe().f_back
+        operation = observer.enter(operator, args, caller) if observer else None
+        if observer is None or operation is None:
+            return redispatch(keys & later_keys, *args, **kwargs)
+        try:
+            result = redispatch(keys & later_keys, *args, **kwargs)
+        except BaseException as error:
+            observer.raised(operation, error)
+            raise
+        observer.returned(operation, operator, args, result, caller)
+        return result
+
+    hide_from_dynamo(torch, kernel)
+    return kernel

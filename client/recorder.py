@@ -1,0 +1,312 @@
+"""Writes one rank's operations to its ring. It knows no framework, and does no I/O that can block.
+
+An operation is in the open table before the library is entered, so it outlives SIGKILL. When it
+ends it moves to the log. The log may overflow; the open table and the lanes are never behind.
+"""
+
+import os
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+from time import monotonic_ns
+from typing import Literal, NamedTuple
+
+from rankwatch.client.backlog import Backlog
+from rankwatch.client.ring_writer import RingWriter
+from rankwatch.client.sites import Sites
+from rankwatch.client.user_code import CodeMap
+from rankwatch.protocol.facts import Connection, Group, Handling, Phase
+from rankwatch.protocol.names import storable
+from rankwatch.protocol.ring import CHECK_MASK, LANE, RECORD, Word
+from rankwatch.protocol.vocabulary import (
+    FIRST_LIFECYCLE,
+    NO_PEER,
+    Flag,
+    LaneFlag,
+    LaneKind,
+    Op,
+    State,
+)
+
+_KEPT_DESTROYED_GROUPS = 32  # their lanes show who left a group early
+_EMPTY_RECORD = bytes(RECORD.size)
+_EMPTY_LANE = bytes(LANE.size)
+_LANE_KINDS: dict[int, LaneKind] = {Op.SEND: LaneKind.SEND, Op.RECV: LaneKind.RECV}
+_PHASES: dict[int, Phase] = {
+    Op.RENDEZVOUS: "rendezvous",
+    Op.CREATE_GROUP: "create_group",
+    Op.DESTROY_GROUP: "destroy_group",
+}
+
+
+class Call(NamedTuple):
+    """What an operation asks for, in the order of the ring's record."""
+
+    elements: int = 0
+    size_bytes: int = 0
+    peer: int = NO_PEER
+    tag: int = 0
+    op: int = Op.OTHER
+    dtype: int = 0
+    reduction: int = 0
+    ndim: int = 0
+    dim0: int = 0
+    dim1: int = 0
+    dim2: int = 0
+    dim3: int = 0
+
+
+@dataclass(slots=True)
+class Lane:
+    offset: int  # 0 if the table had no room
+    group: int
+    peer: int
+    kind: int
+    flags: int = 0
+    entered: int = 0
+    finished: int = 0
+
+
+@dataclass(slots=True)
+class RecordedGroup:
+    fact: Group
+    members: list[int]  # global ranks, by rank in the group
+    collectives: Lane
+    peers: dict[tuple[int, int], Lane] = field(default_factory=dict)
+    used: bool = False
+
+
+@dataclass(slots=True)
+class Operation:
+    id: int
+    enqueued_ns: int
+    group: int
+    seq: int
+    site: int
+    call: Call
+    step: int
+    flags: int
+    lane: Lane | None = None
+    state: int = State.STARTED
+    started_ns: int = 0
+    blocked_ns: int = 0  # when a thread began to wait for it
+    finished_ns: int = 0
+    offset: int = 0  # in the open table; 0 if it had no room
+    phase: Phase | None = None  # set if it is also a connection timing
+
+
+class Recorder:
+    def __init__(self, rank: int, writer: RingWriter, code_map: CodeMap) -> None:
+        self.rank = rank
+        self.writer = writer
+        self.sites = Sites(code_map, writer.tell)
+        self.backlog = Backlog(writer)
+        self.communications = 0  # collectives, sends and receives begun
+        self.transfers = 0  # those of them that carry data
+        self.steps_are_marked = False
+        self._memory = writer.memory
+        self._words = writer.words
+        self._log_offset = writer.layout.log_offset
+        self._log_slots = writer.layout.log_slots
+        self._pid = os.getpid()
+        self._logged = 0
+        self._destroyed: deque[RecordedGroup] = deque()
+        self._last_handled = (0, 0)
+        # Re-entrant, because the garbage collector and signal handlers interrupt us.
+        self._lock = threading.RLock()
+
+    def add_group(self, fact: Group, members: list[int], entered: int = 0) -> RecordedGroup:
+        """Start a group's frontier. `entered` counts the collectives that it ran before us."""
+        self.writer.tell(fact)
+        with self._lock:
+            lane = self._new_lane(fact.id, NO_PEER, LaneKind.COLLECTIVE)
+            lane.entered = lane.finished = entered
+            self._publish_lane(lane)
+        return RecordedGroup(fact, members, lane, used=entered > 0)
+
+    def retire_group(self, group: RecordedGroup) -> None:
+        with self._lock:
+            group.collectives.flags |= LaneFlag.DESTROYED
+            self._publish_lane(group.collectives)
+            self._destroyed.append(group)
+            if len(self._destroyed) > _KEPT_DESTROYED_GROUPS:
+                oldest = self._destroyed.popleft()
+                for lane in (oldest.collectives, *oldest.peers.values()):
+                    if lane.offset:
+                        self._memory[lane.offset : lane.offset + LANE.size] = _EMPTY_LANE
+                        self.writer.free_lanes.append(lane.offset)
+                        lane.offset = 0
+
+    def begin(self, group: RecordedGroup, call: Call, site: int, flags: int = 0) -> Operation:
+        """Record that the calling thread is about to enter an operation."""
+        words = self._words
+        with self._lock:
+            now_ns = words[Word.PROGRESS_NS] = monotonic_ns()
+            number = words[Word.OPERATIONS] = words[Word.OPERATIONS] + 1
+            operation = Operation(
+                number, now_ns, group.fact.id, 0, site, call, words[Word.STEP], flags | Flag.WAITING
+            )
+            operation.blocked_ns = now_ns
+            if flags & Flag.DEVICE:
+                operation.state = State.ENQUEUED
+            else:
+                operation.started_ns = now_ns
+            if call.op >= FIRST_LIFECYCLE:
+                operation.phase = _PHASES[call.op]
+            else:
+                lane = operation.lane = self._lane_for(group, call)
+                operation.seq = lane.entered = lane.entered + 1
+                self.communications += 1
+                self.transfers += call.elements > 0
+                if not group.used:
+                    group.used = True
+                    operation.phase = "first_collective"
+            if self.writer.free_open:
+                operation.offset = self.writer.free_open.popleft()
+                self._write(operation.offset, operation.id, operation)
+            else:
+                words[Word.BLIND] += 1
+            # After the open record, so that a reader never takes the operation for finished.
+            if operation.lane is not None:
+                self._publish_lane(operation.lane)
+        if operation.phase:
+            self._tell_connection(operation, operation.phase, "started")
+        return operation
+
+    def set_flags(self, operation: Operation, add: int = 0, remove: int = 0) -> None:
+        with self._lock:
+            if operation.finished_ns:
+                return
+            if add & ~operation.flags & Flag.WAITING:
+                operation.blocked_ns = monotonic_ns()
+            operation.flags = operation.flags & ~remove | add
+            if operation.flags & (Flag.HANDLE | Flag.WAITING) == Flag.HANDLE:
+                operation.blocked_ns = 0
+            elif not operation.blocked_ns:
+                operation.blocked_ns = monotonic_ns()
+            if operation.offset:
+                self._write(operation.offset, operation.id, operation)
+
+    def finish(self, operation: Operation, state: int, error: BaseException | None = None) -> None:
+        """Move an operation to the log. Only the first call counts."""
+        message = storable(str(error), 1000) if error else ""
+        with self._lock:
+            if operation.finished_ns:
+                return
+            operation.finished_ns = self._words[Word.PROGRESS_NS] = monotonic_ns()
+            operation.state = state
+            if error and ("timed out" in message.lower() or "timeout" in message.lower()):
+                operation.flags |= Flag.TIMED_OUT
+            self._log(operation)
+            lane = operation.lane
+            if lane is not None and state == State.COMPLETED and operation.seq > lane.finished:
+                lane.finished = operation.seq
+                self._publish_lane(lane)
+            if operation.offset:
+                self._memory[operation.offset : operation.offset + RECORD.size] = _EMPTY_RECORD
+                self.writer.free_open.append(operation.offset)
+            else:
+                self._words[Word.BLIND] -= 1
+        if operation.phase:
+            # A device's library connects inside the call, so its return ends the connection.
+            connected = state == State.COMPLETED or operation.flags & Flag.DEVICE
+            if state == State.FAILED:
+                self._tell_connection(operation, operation.phase, "failed", message)
+            else:
+                self._tell_connection(operation, operation.phase, "completed" if connected else "unknown")
+
+    def refuse(self, operation: Operation, error: BaseException) -> None:
+        """End a call that never reached the peers. It gives its sequence number back."""
+        with self._lock:
+            lane = operation.lane
+            if lane is not None and lane.entered == operation.seq:
+                lane.entered -= 1
+                self._publish_lane(lane)
+            operation.flags |= Flag.REFUSED
+        self.finish(operation, State.FAILED, error)
+
+    def is_ours(self) -> bool:
+        """False in a forked child, which shares the ring's memory with the rank."""
+        return os.getpid() == self._pid
+
+    def mark(self, op: Op, began_ns: int, label: int = 0) -> None:
+        """Log a span, a step or a garbage collection that ends now."""
+        operation = Operation(0, began_ns, 0, 0, label, Call(op=op), self._words[Word.STEP], 0)
+        operation.state = State.COMPLETED
+        operation.started_ns = began_ns
+        operation.finished_ns = monotonic_ns()
+        with self._lock:
+            self._log(operation)
+
+    def step(self) -> None:
+        self._words[Word.STEP] += 1
+        self.mark(Op.STEP, monotonic_ns())
+
+    def tell_handling(self, error: BaseException) -> None:
+        """Note an exception in flight: clean-up code that communicates hides the real error."""
+        now_ns = monotonic_ns()
+        last_id, last_ns = self._last_handled
+        if isinstance(error, Exception) and (id(error) != last_id or now_ns - last_ns > 10**9):
+            self._last_handled = (id(error), now_ns)
+            self.writer.tell(Handling(self.rank, now_ns // 1000, self.sites.code_map.describe(error)))
+
+    def count_lost(self, *, blind: bool) -> None:
+        """Count an operation that was not recorded. `blind` says that the frontier is now wrong."""
+        with self._lock:
+            self._words[Word.LOST] += 1
+            self._words[Word.BLIND] += blind
+
+    def _lane_for(self, group: RecordedGroup, call: Call) -> Lane:
+        kind = _LANE_KINDS.get(call.op)
+        if kind is None:
+            return group.collectives
+        lane = group.peers.get((kind, call.peer))
+        if lane is None:
+            lane = group.peers[kind, call.peer] = self._new_lane(group.fact.id, call.peer, kind)
+        if call.tag or call.peer == NO_PEER:
+            lane.flags |= LaneFlag.UNORDERED
+        return lane
+
+    def _new_lane(self, group: int, peer: int, kind: int) -> Lane:
+        if not self.writer.free_lanes:
+            self._words[Word.BLIND] += 1
+            return Lane(0, group, peer, kind)
+        offset = self.writer.free_lanes.popleft()
+        used = (offset - self.writer.layout.lanes_offset) // LANE.size + 1
+        self._words[Word.LANES_USED] = max(used, self._words[Word.LANES_USED])
+        lane = Lane(offset, group, peer, kind)
+        LANE.pack_into(self._memory, offset, group, peer, kind, 0, 0, 0)
+        return lane
+
+    def _publish_lane(self, lane: Lane) -> None:
+        if lane.offset:
+            # Not pack_into, which zeroes first: a reader would see a rank that never arrived.
+            self._memory[lane.offset : lane.offset + LANE.size] = LANE.pack(
+                lane.group, lane.peer, lane.kind, lane.flags, lane.entered, lane.finished
+            )
+
+    def _log(self, operation: Operation) -> None:
+        index = self._logged
+        self._logged = index + 1
+        self._write(self._log_offset + index % self._log_slots * RECORD.size, index + 1, operation)
+        self._words[Word.HEAD] = self._logged
+
+    def _write(self, offset: int, stamp: int, op: Operation) -> None:
+        self._memory[offset : offset + RECORD.size] = RECORD.pack(
+            stamp, op.started_ns, op.blocked_ns, op.finished_ns, op.state, op.flags, 0,
+            op.step & CHECK_MASK, op.id, op.enqueued_ns, op.group, op.seq, op.site, *op.call,
+            stamp & CHECK_MASK,
+        )  # fmt: skip
+
+    def _tell_connection(
+        self,
+        operation: Operation,
+        phase: Phase,
+        state: Literal["started", "completed", "failed", "unknown"],
+        error: str = "",
+    ) -> None:
+        began_ns = operation.enqueued_ns
+        duration_ns = max(0, operation.finished_ns - began_ns)
+        self.writer.tell(
+            Connection(self.rank, operation.group, phase, state, began_ns // 1000, duration_ns, error)
+        )

@@ -1,0 +1,73 @@
+"""Creates a rank's ring and notes files, and hands out their slots."""
+
+import contextlib
+import json
+import mmap
+import os
+import time
+from collections import deque
+from dataclasses import asdict
+
+from rankwatch.client.job_folder import create_file
+from rankwatch.protocol import ring
+from rankwatch.protocol.facts import FACT_KINDS, Fact
+from rankwatch.protocol.ring import Layout, Word
+
+_MAX_NOTES_BYTES = 64 << 20
+
+
+class RingWriter:
+    def __init__(self, folder: str, layout: Layout, join: dict[str, object]) -> None:
+        stem = os.path.join(folder, f"{os.getpid()}-{time.monotonic_ns()}")
+        self.layout = layout
+        self._notes_path = stem + ring.NOTES_SUFFIX
+        self._notes_bytes = 0
+        os.close(create_file(self._notes_path))
+        try:
+            self.append_note("join", join)
+            self.memory = _allocate(stem + ".new", layout.total_bytes)
+            self.words = memoryview(self.memory)[: ring.HEADER_BYTES].cast("Q")
+            self.words[Word.MAGIC] = ring.MAGIC
+            self.words[Word.VERSION] = ring.VERSION
+            self.words[Word.LOG_SLOTS] = layout.log_slots
+            self.words[Word.OPEN_SLOTS] = layout.open_slots
+            self.words[Word.LANE_SLOTS] = layout.lane_slots
+            self.words[Word.BACKLOG_SLOTS] = layout.backlog_slots
+            os.rename(stem + ".new", stem + ring.RING_SUFFIX)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(self._notes_path)
+                os.unlink(stem + ".new")
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+            raise
+        # The offsets of the slots that are free.
+        self.free_open = deque(range(layout.open_offset, layout.log_offset, ring.RECORD.size))
+        self.free_lanes = deque(range(layout.lanes_offset, layout.backlog_offset, ring.LANE.size))
+        self.free_backlog = deque(range(layout.backlog_offset, layout.open_offset, ring.BACKLOG.size))
+
+    def tell(self, fact: Fact) -> None:
+        """Append a fact to the notes. One that does not fit is counted as lost."""
+        try:
+            self.append_note(FACT_KINDS[type(fact)], asdict(fact))
+        except OSError:
+            self.words[Word.LOST] += 1
+            self.words[Word.BLIND] += 1
+
+    def append_note(self, kind: str, body: dict[str, object]) -> None:
+        line = json.dumps([kind, body]).encode() + b"\n"
+        self._notes_bytes += len(line)
+        if self._notes_bytes > _MAX_NOTES_BYTES:
+            raise OSError("the notes file is full")
+        # Opened each time: a descriptor that the program closed could come to mean its own file.
+        with open(os.open(self._notes_path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+            file.write(line)
+
+
+def _allocate(path: str, size_bytes: int) -> mmap.mmap:
+    descriptor = create_file(path)
+    try:
+        os.posix_fallocate(descriptor, 0, size_bytes)  # or a later write could raise SIGBUS
+        return mmap.mmap(descriptor, size_bytes)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,54 @@
+"""Keeps our errors out of training, and says each problem once."""
+
+import contextlib
+import functools
+import os
+import signal
+import traceback
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_warned: set[str] = set()
+
+
+def warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        # Not sys.stderr: it may be replaced, closed, or locked by the thread we interrupted.
+        with contextlib.suppress(OSError):
+            os.write(2, f"rankwatch: {message}\n".encode(errors="replace"))
+
+
+def contain(error: Exception) -> None:
+    """Turn an error of ours into one warning. RANKWATCH_STRICT=1, for tests, re-raises it."""
+    if os.environ.get("RANKWATCH_STRICT") == "1" or _raised_by_signal_handler(error):
+        raise error
+    warn_once(
+        "internal",
+        f"internal error ({type(error).__name__}: {error}). "
+        "Training goes on; events may be missing, and are counted.",
+    )
+
+
+def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
+    """The function, returning None in place of raising."""
+
+    @functools.wraps(function)
+    def guard(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            contain(error)
+            return None
+
+    return guard
+
+
+def _raised_by_signal_handler(error: Exception) -> bool:
+    """A user's handler, such as an alarm's, runs inside whatever code it interrupts."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

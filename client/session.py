@@ -1,0 +1,135 @@
+"""This process's life as a rank: joining a job, being forked, and leaving."""
+
+import importlib.util
+import multiprocessing.util
+import os
+import platform
+import socket
+import time
+from dataclasses import asdict
+
+import rankwatch
+from rankwatch.client import job_folder
+from rankwatch.client.farewell import Farewell
+from rankwatch.client.housekeeper import Housekeeper
+from rankwatch.client.recorder import Recorder
+from rankwatch.client.ring_writer import RingWriter
+from rankwatch.client.safety import guarded, warn_once
+from rankwatch.client.settings import Settings, launch_key, reported_settings
+from rankwatch.client.user_code import CodeMap
+from rankwatch.protocol.facts import Ending, Process
+from rankwatch.protocol.names import storable
+from rankwatch.protocol.ring import Layout, Word
+
+_FLUSH_LIMIT_S = 1.0
+_RING_EVENTS = range(16, 1 << 24)
+
+settings: Settings | None = None
+current: "Session | None" = None
+
+
+class Session:
+    def __init__(self, settings: Settings, rank: int, world_size: int, code_map: CodeMap) -> None:
+        self.world_size = world_size
+        folder = job_folder.folder_of(settings)
+        join = {
+            "rank": rank,
+            "world_size": world_size,
+            "pid": os.getpid(),
+            "joined_us": time.monotonic_ns() // 1000,
+            "launch": launch_key(os.environ),
+            "code_map": asdict(code_map),
+        }
+        self.recorder = Recorder(rank, RingWriter(folder, _ring_layout(), join), code_map)
+        self._farewell = Farewell(self.recorder)
+        self.housekeeper = Housekeeper(self.recorder, self._farewell, folder, settings)
+        self._closed = False
+        job_folder.ensure_agent(folder, settings)
+        self.housekeeper.start()
+
+    def introduce(self, hook: str, versions: dict[str, str]) -> None:
+        self.recorder.writer.tell(
+            Process(
+                rank=self.recorder.rank,
+                host=storable(socket.gethostname(), 200),
+                pid=os.getpid(),
+                started_us=0,  # the agent reads it from outside
+                hook=hook,
+                versions={"rankwatch": rankwatch.__version__, "python": platform.python_version()}
+                | versions,
+                settings=reported_settings(os.environ),
+            )
+        )
+
+    def close(self) -> None:
+        """Say how the script ended, and give that a moment to leave the host.
+
+        A container or a Slurm step may take the agent down with us. Recording goes on after
+        this, for collectives in later exit handlers.
+        """
+        if self._closed:
+            return
+        self._closed = True
+        self.housekeeper.stop()
+        self._farewell.tell()
+        words = self.recorder.writer.words
+        words[Word.CLOSING] = 1
+        deadline_s = time.monotonic() + _FLUSH_LIMIT_S
+        while not words[Word.FLUSHED] and time.monotonic() < deadline_s:
+            time.sleep(0.005)
+        self.housekeeper.print_notice()
+
+    def leave(self) -> None:
+        """End this rank while the process goes on, to join another job."""
+        self.housekeeper.stop()
+        now_us = time.monotonic_ns() // 1000
+        self.recorder.writer.tell(Ending(self.recorder.rank, now_us, exited_us=now_us, code=0))
+
+
+def join(rank: int, world_size: int, framework_file: str) -> Session | None:
+    """The session of this rank, begun now if need be. None if it cannot be recorded."""
+    global current
+    if current is not None:
+        if (current.recorder.rank, current.world_size) == (rank, world_size):
+            return current
+        current.leave()
+        current = None
+    if settings is None:
+        return None
+    if "RANKWATCH_PYTHON" not in os.environ and importlib.util.find_spec("numpy") is None:
+        warn_once("numpy", "the agent needs NumPy. Training goes on, unobserved.")
+        return None
+    try:
+        current = Session(settings, rank, world_size, CodeMap.of_this_process(framework_file))
+    except OSError as error:
+        warn_once(
+            "ring",
+            f"cannot create the event ring ({error}); set RANKWATCH_RING_DIR to a folder with "
+            "room. Training goes on, unobserved.",
+        )
+        return None
+    if multiprocessing.parent_process() is not None:  # its children leave without atexit
+        multiprocessing.util.Finalize(None, close, exitpriority=-1000)
+    return current
+
+
+@guarded
+def close() -> None:
+    if current is not None:
+        current.close()
+
+
+def forget() -> None:
+    """A forked child, such as a DataLoader worker, is not this rank, and leaves its ring alone."""
+    global current
+    current = None
+
+
+def _ring_layout() -> Layout:
+    text = os.environ.get("RANKWATCH_RING_EVENTS", "")
+    if text.isdecimal() and int(text) in _RING_EVENTS:
+        return Layout(log_slots=int(text))
+    if text:
+        limits = f"from {_RING_EVENTS[0]} to {_RING_EVENTS[-1]}"
+        warn_once("ring size", f"RANKWATCH_RING_EVENTS is not a number {limits}, and is ignored.")
+    return Layout()

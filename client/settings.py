@@ -1,0 +1,96 @@
+"""Where a job reports and under which name, from arguments and the launcher's environment."""
+
+import os
+import re
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rankwatch.protocol.endpoint import DEFAULT_SERVER, check_server_url, check_token
+from rankwatch.protocol.names import MAX_JOB_NAME_CHARS, check_job_name, storable
+
+_MADE_UP_RUN_ID = re.compile(r"none|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|")
+_REPORTED_SETTING = re.compile(
+    r"(TORCH_)?(NCCL|GLOO)_\w+|MASTER_(ADDR|PORT)|LOCAL_RANK|CUDA_VISIBLE_DEVICES"
+)
+_SECRET = re.compile(r"TOKEN|SECRET|PASSW|KEY|CREDENTIAL|AUTH")
+_MAX_REPORTED_SETTINGS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    server: str
+    job: str
+    token: str = field(default="", repr=False)
+
+    @classmethod
+    def resolve(cls, server: str | None, job: str | None, token: str | None) -> "Settings":
+        """Fill what is not given from the environment. Raises ValueError for a bad value."""
+        environ = os.environ
+        script = sys.argv[0] if sys.argv else ""
+        name = job or environ.get("RANKWATCH_JOB") or default_job_name(environ, [script])
+        return cls(
+            server=check_server_url(server or environ.get("RANKWATCH_SERVER") or DEFAULT_SERVER),
+            job=check_job_name(str(name)),
+            token=check_token(token or environ.get("RANKWATCH_TOKEN", "")),
+        )
+
+    def as_environment(self) -> dict[str, str]:
+        return {
+            "RANKWATCH_SERVER": self.server,
+            "RANKWATCH_JOB": self.job,
+            "RANKWATCH_TOKEN": self.token,
+        }
+
+
+def default_job_name(environ: Mapping[str, str], command: Sequence[str]) -> str:
+    """Slurm's name and id, else the id that the user gave torchrun, else the script's name."""
+    run_id = _option(command, "--rdzv-id", "--rdzv_id") or environ.get("TORCHELASTIC_RUN_ID", "")
+    if "SLURM_JOB_ID" in environ:
+        slurm_name = os.path.basename(environ.get("SLURM_JOB_NAME", "")) or "slurm"
+        name = f"{slurm_name}-{environ['SLURM_JOB_ID']}"
+    elif not _MADE_UP_RUN_ID.fullmatch(run_id):
+        name = run_id
+    else:
+        name = _script_name(command)
+    name = "".join(character for character in name if character.isprintable())
+    return name[-MAX_JOB_NAME_CHARS:].strip(".-") or "job"
+
+
+def _option(command: Sequence[str], *flags: str) -> str:
+    for word, following in zip(command, [*command[1:], ""], strict=False):
+        flag, equals, value = word.partition("=")
+        if flag in flags:
+            return value if equals else following
+    return ""
+
+
+def _script_name(command: Sequence[str]) -> str:
+    words = [word for argument in command for word in argument.split()]  # sees into `sh -c`
+    for word, previous in zip(words, ["", *words], strict=False):
+        if previous == "-m" and not word.startswith("torch.distributed"):
+            return word
+        if word.endswith((".py", ".sh")):
+            folder, file = os.path.split(word)
+            return os.path.basename(folder) if file == "__main__.py" else file[:-3]
+    return os.path.basename(words[0]) if words else ""
+
+
+def launch_key(environ: Mapping[str, str]) -> str:
+    """What all ranks of one launch share, and a second job of the same name probably does not.
+
+    MASTER_ADDR and torchrun's restart count are left out: they can differ between hosts.
+    """
+    parts = [environ.get(name, "") for name in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "MASTER_PORT")]
+    if environ.get("LOCAL_WORLD_SIZE", "?") == environ.get("WORLD_SIZE"):
+        parts.append(socket.gethostname())
+    return storable("/".join(parts), 200)
+
+
+def reported_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that explain a failed connection, without any that may hold a secret."""
+    names = sorted(
+        name for name in environ if _REPORTED_SETTING.fullmatch(name) and not _SECRET.search(name)
+    )
+    return {name: storable(environ[name], 200) for name in names[:_MAX_REPORTED_SETTINGS]}

@@ -1,0 +1,48 @@
+"""rankwatch names the rank and the line that hang a distributed training job.
+
+Nothing here raises into training, and importing it loads nothing else.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False  # importing `typing` would cost every process under `rankwatch run`
+if TYPE_CHECKING:
+    from rankwatch.client.marks import Span
+
+__all__ = ["__version__", "init", "span", "step"]
+__version__ = "0.1.0"
+
+
+def init(server: str | None = None, job: str | None = None, token: str | None = None) -> None:
+    """Watch this process, and those it starts with `multiprocessing`, once they join a job.
+
+    Call it before or after the process group exists. Arguments default to RANKWATCH_SERVER,
+    RANKWATCH_JOB and RANKWATCH_TOKEN. Under `rankwatch run`, that command's settings stand.
+    On any problem it prints one warning, and training goes on unobserved.
+    """
+    from rankwatch.client import activation
+
+    activation.activate(server, job, token)
+
+
+def step() -> None:
+    """Mark the start of a training step. Without it, optimizer steps are counted."""
+    if not _compiling():
+        from rankwatch.client import marks
+
+        marks.step()
+
+
+def span(name: str) -> Span:
+    """Name a stretch of this rank's timeline: `with rankwatch.span("checkpoint"): ...`."""
+    from rankwatch.client import marks
+
+    return marks.Span(None if _compiling() else name)
+
+
+def _compiling() -> bool:
+    """While torch.compile traces, a mark would break its graph, so none is made."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and bool(compiler.is_compiling())

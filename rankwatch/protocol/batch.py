@@ -1,0 +1,123 @@
+"""The wire format: one host's present state, its new facts and its blocks of finished events."""
+
+import json
+import struct
+import zlib
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+
+from rankwatch.protocol.blocks import FormatError, inflate
+from rankwatch.protocol.facts import FACT_KINDS, Fact
+from rankwatch.protocol.tables import BACKLOG, EVENT, LANE, PULSE, Table
+
+MAGIC = b"RWBATCH"
+VERSION = 1
+MAX_BATCH_BYTES = 16 << 20
+MAX_INFLATED_BYTES = 32 << 20  # for the heading, and for the state
+MAX_BATCH_EVENTS = 1 << 19
+MAX_BATCH_BLOCKS = 1024
+_PREFIX = struct.Struct("<7sBII")  # magic, version, bytes of heading, bytes of state
+_BLOCK_PREFIX = struct.Struct("<qI")  # number, bytes
+_STATE_COUNTS = struct.Struct("<IIII")
+_STATE_TYPES = (PULSE, LANE, EVENT, BACKLOG)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who sends. A stream is one agent's account of one attempt of a job."""
+
+    job: str
+    stream: str
+    host: str
+    world_size: int
+    launch: str = ""  # equal on all hosts of one launch; tells apart jobs of one name
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Microseconds. All other times in a batch are on the same monotonic clock."""
+
+    taken_us: int  # when the state was read; of two states the later wins
+    sent_us: int
+    sent_epoch_us: int
+
+
+@dataclass(frozen=True)
+class HostState:
+    """Complete in itself, so that a lost batch cannot look like a hang."""
+
+    pulses: Table
+    lanes: Table
+    open: Table  # with each rank's failed operations, until a later one completes
+    backlog: Table
+
+
+@dataclass(frozen=True)
+class Batch:
+    origin: Origin
+    clock: Clock
+    state: HostState
+    facts: list[Fact] = field(default_factory=list)
+    blocks: list[tuple[int, bytes]] = field(default_factory=list)  # numbered within the stream
+    behind: bool = False  # more facts or blocks are waiting
+
+
+def encode_state(state: HostState) -> bytes:
+    tables = (state.pulses, state.lanes, state.open, state.backlog)
+    counts = _STATE_COUNTS.pack(*map(len, tables))
+    return zlib.compress(counts + b"".join(table.tobytes() for table in tables), 1)
+
+
+def decode_state(data: bytes) -> HostState:
+    plain = inflate(data, MAX_INFLATED_BYTES, "the state")
+    if len(plain) < _STATE_COUNTS.size:
+        raise FormatError("the state is shorter than its header")
+    offset = _STATE_COUNTS.size
+    tables = []
+    for count, dtype in zip(_STATE_COUNTS.unpack_from(plain), _STATE_TYPES, strict=True):
+        if offset + count * dtype.itemsize > len(plain):
+            raise FormatError("the state is shorter than its header says")
+        tables.append(np.frombuffer(plain, dtype, count, offset))
+        offset += count * dtype.itemsize
+    return HostState(*tables)
+
+
+def encode_batch(batch: Batch) -> bytes:
+    facts: dict[str, list[object]] = {}
+    for fact in batch.facts:
+        facts.setdefault(FACT_KINDS[type(fact)], []).append(asdict(fact))
+    document = {
+        "origin": asdict(batch.origin),
+        "clock": asdict(batch.clock),
+        "behind": batch.behind,
+        "facts": facts,
+    }
+    heading = zlib.compress(json.dumps(document, separators=(",", ":")).encode(), 1)
+    state = encode_state(batch.state)
+    parts = [_PREFIX.pack(MAGIC, VERSION, len(heading), len(state)), heading, state]
+    for number, block in batch.blocks:
+        parts += [_BLOCK_PREFIX.pack(number, len(block)), block]
+    return b"".join(parts)
+
+
+def split_batch(data: bytes) -> tuple[bytes, bytes, list[tuple[int, bytes]]]:
+    """A batch's heading as JSON text, and its state and numbered blocks, still encoded."""
+    if len(data) < _PREFIX.size or not data.startswith(MAGIC):
+        raise FormatError("this is not a rankwatch batch")
+    _, version, heading_bytes, state_bytes = _PREFIX.unpack_from(data)
+    if version != VERSION:
+        raise FormatError(f"batch format {version} is unknown to this server; upgrade it")
+    state_offset = _PREFIX.size + heading_bytes
+    blocks_offset = offset = state_offset + state_bytes
+    blocks = []
+    while offset + _BLOCK_PREFIX.size <= len(data):
+        if len(blocks) == MAX_BATCH_BLOCKS:
+            raise FormatError(f"a batch holds more than {MAX_BATCH_BLOCKS} blocks")
+        number, size = _BLOCK_PREFIX.unpack_from(data, offset)
+        offset += _BLOCK_PREFIX.size + size
+        blocks.append((number, data[offset - size : offset]))
+    if offset != len(data):
+        raise FormatError("the batch is cut short or has bytes after its end")
+    heading = inflate(data[_PREFIX.size : state_offset], MAX_INFLATED_BYTES, "the heading")
+    return heading, data[state_offset:blocks_offset], blocks

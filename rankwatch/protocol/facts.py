@@ -1,0 +1,124 @@
+"""What is said once or seldom: who a rank is, its groups, its connections and how it ended.
+
+A fact replaces the earlier one of its kind with the same `key`. Times are microseconds on the
+host's monotonic clock. Readers ignore fields that they do not know, so new ones need defaults.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Phase = Literal["rendezvous", "id_exchange", "create_group", "first_collective", "destroy_group"]
+
+
+@dataclass(frozen=True, slots=True)
+class Error:
+    type: str
+    message: str
+    site: str = ""
+    traceback: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    id: int
+    name: str
+    members: str  # global ranks, as `names.format_ranks` writes them
+    backend: str = ""
+    description: str = ""
+    timeout_s: float = 0.0
+    site: str = ""
+
+    @property
+    def key(self) -> str:
+        return str(self.id)
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A call site, or the name of a span."""
+
+    id: int
+    text: str
+    path: str = ""
+
+    @property
+    def key(self) -> str:
+        return str(self.id)
+
+
+@dataclass(frozen=True, slots=True)
+class RankFact:
+    rank: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.rank:07}"
+
+
+@dataclass(frozen=True, slots=True)
+class Process(RankFact):
+    host: str
+    pid: int
+    started_us: int
+    hook: str = "python"  # "none" when collectives cannot be seen
+    joined: bool = True  # false for a process that was launched as this rank and has not joined
+    versions: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    address: str = ""  # what the host's name resolves to; looked up when a connection is stuck
+
+
+@dataclass(frozen=True, slots=True)
+class Connection(RankFact):
+    group: int
+    phase: Phase
+    state: Literal["started", "completed", "failed", "unknown"]
+    started_us: int
+    duration_ns: int = 0
+    error: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.rank:07}/{self.started_us:020}/{self.group}/{self.phase}"
+
+
+@dataclass(frozen=True, slots=True)
+class Ending(RankFact):
+    """How a rank's script ended, and how its process did. Either may be known alone."""
+
+    script_ended_us: int = 0
+    error: Error | None = None  # the exception that ended the script
+    exit_site: str = ""  # where the user's code called sys.exit
+    exited_us: int = 0
+    code: int | None = None
+    signal: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Handling(RankFact):
+    """An exception that was in flight when the rank entered a collective or a teardown."""
+
+    at_us: int
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class Stack(RankFact):
+    taken_us: int
+    source: Literal["py-spy", "inside"]
+    frames: list[str]  # of the main thread, outermost first
+    site: str = ""
+    handling: Error | None = None
+
+
+Fact = Group | Site | Process | Connection | Ending | Handling | Stack
+
+FACT_TYPES: dict[str, type[Fact]] = {
+    "group": Group,
+    "site": Site,
+    "process": Process,
+    "connection": Connection,
+    "ending": Ending,
+    "handling": Handling,
+    "stack": Stack,
+}
+FACT_KINDS = {fact_type: kind for kind, fact_type in FACT_TYPES.items()}

@@ -1,0 +1,123 @@
+"""The layout of a rank's ring file. docs/formats.md gives the rules for writing it."""
+
+import struct
+from dataclasses import dataclass
+
+MAGIC = int.from_bytes(b"RWRING\0\0", "little")
+VERSION = 1
+RING_SUFFIX = ".ring"
+NOTES_SUFFIX = ".notes"
+HEADER_BYTES = 256
+
+
+class Word:
+    """The header's 64-bit words, by index. Each is stored whole, by one side only."""
+
+    MAGIC = 0
+    VERSION = 1
+    LOG_SLOTS = 2
+    OPEN_SLOTS = 3
+    LANE_SLOTS = 4
+    BACKLOG_SLOTS = 5
+    # The rank writes these.
+    HEAD = 8  # log records written; a hint, which racing threads may leave a little low
+    OPERATIONS = 9  # operations begun
+    STEP = 10
+    PROGRESS_NS = 11  # when an operation last began or ended
+    HEARTBEAT_NS = 12  # when our thread last held the GIL
+    LANES_USED = 13
+    LOST = 14  # operations that were not recorded
+    BLIND = 15  # not 0 while the tables may be missing something
+    CLOSING = 16  # 1 once the rank waits for its last report to leave
+    # The agent writes these.
+    SHIPPED = 24  # log records that the server has, or that were counted as lost
+    STACK_REQUEST = 25  # changes when the agent wants a stack from inside
+    FLUSHED = 26  # 1 once the last report has left, or cannot
+    STREAM = 27  # lets a new agent go on where a killed one stopped
+    LOST_RING = 28
+    LOST_SPOOL = 29
+
+
+# The fields that change while an operation is open come first.
+RECORD_FIELDS = (
+    ("stamp", "Q"),
+    ("started_ns", "q"),
+    ("blocked_ns", "q"),
+    ("finished_ns", "q"),
+    ("state", "B"),
+    ("flags", "B"),
+    ("reserved", "H"),
+    ("step", "I"),
+    ("id", "Q"),
+    ("enqueued_ns", "q"),
+    ("group", "Q"),
+    ("seq", "q"),
+    ("site", "Q"),
+    ("count", "q"),
+    ("bytes", "q"),
+    ("peer", "i"),
+    ("tag", "i"),
+    ("op", "B"),
+    ("dtype", "B"),
+    ("reduction", "B"),
+    ("ndim", "B"),
+    ("dim0", "I"),
+    ("dim1", "I"),
+    ("dim2", "I"),
+    ("dim3", "I"),
+    ("check", "I"),
+)
+LANE_FIELDS = (
+    ("group", "Q"),
+    ("peer", "i"),
+    ("kind", "H"),
+    ("flags", "H"),
+    ("entered", "q"),
+    ("finished", "q"),
+)
+BACKLOG_FIELDS = (
+    ("site", "Q"),
+    ("kind", "I"),
+    ("rounds", "I"),
+    ("count", "q"),
+    ("first_ns", "q"),
+    ("last_ns", "q"),
+    ("first_operation", "q"),
+    ("last_operation", "q"),
+    ("steps", "q"),
+)
+RECORD, LANE, BACKLOG = (
+    struct.Struct("<" + "".join(code for _, code in fields))
+    for fields in (RECORD_FIELDS, LANE_FIELDS, BACKLOG_FIELDS)
+)
+CHECK_MASK = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How many slots each table has, and so where it lies."""
+
+    log_slots: int = 16384
+    open_slots: int = 2048
+    lane_slots: int = 4096
+    backlog_slots: int = 256
+
+    @property
+    def lanes_offset(self) -> int:
+        return HEADER_BYTES
+
+    @property
+    def backlog_offset(self) -> int:
+        return self.lanes_offset + self.lane_slots * LANE.size
+
+    @property
+    def open_offset(self) -> int:
+        return self.backlog_offset + self.backlog_slots * BACKLOG.size
+
+    @property
+    def log_offset(self) -> int:
+        return self.open_offset + self.open_slots * RECORD.size
+
+    @property
+    def total_bytes(self) -> int:
+        return self.log_offset + self.log_slots * RECORD.size

@@ -1,0 +1,136 @@
+"""The codes in an event. They are stored, so a code is never renumbered or reused."""
+
+from enum import IntEnum
+
+
+class Code(IntEnum):
+    """A number in the formats and a lower-case word in the API."""
+
+    @property
+    def word(self) -> str:
+        return self.name.lower()
+
+
+class Op(Code):
+    OTHER = 0
+    ALL_REDUCE = 1
+    BROADCAST = 2
+    REDUCE = 3
+    ALL_GATHER = 4
+    REDUCE_SCATTER = 5
+    ALL_TO_ALL = 6
+    GATHER = 7
+    SCATTER = 8
+    BARRIER = 9
+    MONITORED_BARRIER = 10
+    SEND = 32
+    RECV = 33
+    RENDEZVOUS = 64
+    CREATE_GROUP = 65
+    DESTROY_GROUP = 66
+    SPAN = 96
+    STEP = 97
+    GC = 98
+
+
+# Codes come in bands, so that a comparison tells an operation's family.
+FIRST_POINT_TO_POINT = 32
+FIRST_LIFECYCLE = 64
+FIRST_MARK = 96
+
+
+class State(Code):
+    UNKNOWN = 0
+    ENQUEUED = 1
+    STARTED = 2
+    COMPLETED = 3
+    FAILED = 4
+
+
+class Reduction(Code):
+    NONE = 0
+    SUM = 1
+    PROD = 2
+    MAX = 3
+    MIN = 4
+    AVG = 5
+    BAND = 6
+    BOR = 7
+    BXOR = 8
+    PREMUL_SUM = 9
+    OTHER = 10
+
+
+class Dtype(Code):
+    NONE = 0
+    OTHER = 1
+    BOOL = 2
+    INT8 = 3
+    UINT8 = 4
+    INT16 = 5
+    UINT16 = 6
+    INT32 = 7
+    UINT32 = 8
+    INT64 = 9
+    UINT64 = 10
+    FLOAT16 = 11
+    BFLOAT16 = 12
+    FLOAT32 = 13
+    FLOAT64 = 14
+    COMPLEX64 = 15
+    COMPLEX128 = 16
+    FLOAT8_E4M3FN = 17
+    FLOAT8_E5M2 = 18
+    FLOAT8_E4M3FNUZ = 19
+    FLOAT8_E5M2FNUZ = 20
+
+
+class Flag:
+    """Bits of an event's `flags`. Plain integers, because enum arithmetic is slow."""
+
+    WAITING = 1  # a thread is inside the call, or inside wait() on its handle
+    HANDLE = 2  # Python holds the handle, so we would see a wait; without it, C++ may be waiting
+    UNEVEN = 4  # the call gave sizes per rank, so counts may rightly differ
+    DEVICE = 8  # it runs on an accelerator's stream
+    OPAQUE = 16  # its completion cannot be polled: it may be over although it is open
+    TIMED_OUT = 32  # it failed by the framework's own timeout
+    REFUSED = 64  # it failed on its arguments, unseen by its peers; the next call reuses its seq
+
+
+class LaneKind(Code):
+    """A lane is one sequence of numbers: a group's collectives, or one direction to one peer."""
+
+    COLLECTIVE = 0
+    SEND = 1
+    RECV = 2
+
+
+class LaneFlag:
+    UNORDERED = 1  # tags or any-source receives were used, so the two ends' counts need not agree
+    DESTROYED = 2  # the rank has called destroy on the group
+
+
+class Held(Code):
+    """What a backlog row counts."""
+
+    UNWAITED_WORK = 1
+    DROPPED_WORK = 2
+    GROUP = 3
+    CUDA_EVENT = 4
+
+
+class Activity(Code):
+    """What a process is doing, as seen from outside."""
+
+    UNKNOWN = 0
+    ASLEEP = 1
+    STOPPED = 2
+    HOLDING_GIL = 3
+    COMPUTING = 4
+    DOING_IO = 5
+    ENDED = 6
+
+
+NO_PEER = -1
+MAX_SHAPE_DIMENSIONS = 4
+MAX_WORLD_SIZE = 1 << 20
