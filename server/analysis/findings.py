@@ -1,0 +1,68 @@
+"""What the analysis is given besides a snapshot, and what it answers."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Kind = Literal[
+    "mismatch",
+    "deadlock",
+    "dead_rank",
+    "stall",
+    "transport",
+    "startup",
+    "shutdown",
+    "silent",
+    "busy",
+    "straggler",
+    "leak",
+]
+Status = Literal["starting", "healthy", "degraded", "hung", "failed", "finished", "unknown"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    hang_after_s: float = 10.0
+    startup_after_s: float = 60.0
+
+    @property
+    def hang_after_us(self) -> int:
+        return round(self.hang_after_s * 1e6)
+
+    @property
+    def startup_after_us(self) -> int:
+        return round(self.startup_after_s * 1e6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: Kind
+    culprits: list[int]
+    waiting: list[int] = field(default_factory=list)
+    group: str | None = None
+    seq: int | None = None
+    op: str | None = None
+    summary: str
+    advice: str
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """A finding over its life. `id` counts a job's findings from 1."""
+
+    id: int
+    finding: Finding
+    opened_us: int
+    closed_us: int | None = None
+
+    @property
+    def open(self) -> bool:
+        return self.closed_us is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    status: Status
+    records: list[Record]  # all that the job ever had: open ones first, and the root cause first
+    note: str = ""  # what the data cannot show
+    ended: bool = False  # every rank has ended and reported, so only new data can change this
