@@ -1,0 +1,103 @@
+"""Says a job's findings in its own output, which is where people look first."""
+
+import contextlib
+import http.client
+import os
+import threading
+import time
+from typing import Any
+from urllib.parse import quote
+
+from rankwatch.cli.errors import UserError
+from rankwatch.cli.local_server import StartedServer
+from rankwatch.cli.remote import get_json
+from rankwatch.client.settings import Settings
+
+_PERIOD_S = 0.5
+_REQUEST_LIMIT_S = 5.0
+_LAST_LOOK_S = 0.4  # for the server to judge the agent's last report
+_ENDED = ("finished", "failed")
+
+Health = dict[str, Any]
+
+
+def say(message: str) -> None:
+    """One write, so that the job's own output cannot split the line."""
+    text = "".join(each if each.isprintable() or each == "\n" else " " for each in message)
+    with contextlib.suppress(OSError):
+        os.write(2, f"rankwatch: {text}\n".encode(errors="replace"))
+
+
+class Announcer:
+    """Polls the job's health. It is silent about a server that is away: the agent says that."""
+
+    def __init__(self, settings: Settings, started: StartedServer | None) -> None:
+        self._settings = settings
+        self._started = started
+        self._began_us = time.time_ns() // 1000
+        self._earlier_run: tuple[int, int] | None = None
+        self._announced: set[tuple[int, object]] = set()
+        self._latest: Health | None = None
+        self._closing = threading.Event()
+        self._last_look_until_s = 0.0
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    @property
+    def saw_job(self) -> bool:
+        return self._latest is not None
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self, deadline_s: float, *, ranks_reported: bool) -> None:
+        """Take a last look, and say the verdict if there is one."""
+        self._last_look_until_s = min(deadline_s, time.monotonic() + _LAST_LOOK_S)
+        self._closing.set()
+        # A command that ran no job should not wait for a server that is still loading.
+        if ranks_reported or self.saw_job or self._started is None:
+            self._thread.join(max(0.0, deadline_s - time.monotonic()))
+        self._check_server()
+        if (health := self._latest) is None:
+            return
+        if summaries := [each["summary"] for each in health["findings"] if each["open"]]:
+            say(f"verdict: {health['status']}. {summaries[0]}")
+
+    def _run(self) -> None:
+        while not self._closing.is_set():
+            self._look()
+            self._closing.wait(_PERIOD_S)
+        while self._look() not in (None, *_ENDED) and time.monotonic() < self._last_look_until_s:
+            time.sleep(0.05)
+
+    def _look(self) -> str | None:
+        """Announce what is new. Returns the job's status, if the server knows this run."""
+        self._check_server()
+        settings = self._settings
+        path = f"/api/v1/jobs/{quote(settings.job, safe='')}/health"
+        try:
+            health: Health = get_json(settings.server, path, settings.token, _REQUEST_LIMIT_S)
+            if self._is_of_earlier_run(health):
+                return None
+            for finding in health["findings"]:
+                key = (health["attempt"], finding["id"])
+                if finding["open"] and key not in self._announced:
+                    self._announced.add(key)
+                    say(f"{finding['kind']}: {finding['summary']}\n  {finding['advice']}".rstrip())
+            status = str(health["status"])
+        except (UserError, OSError, http.client.HTTPException, LookupError, TypeError):
+            return None
+        self._latest = health
+        return status
+
+    def _is_of_earlier_run(self, health: Health) -> bool:
+        """Until our ranks report, the name means the last attempt. Clocks decide only at first."""
+        version = (health["attempt"], health["updated_us"])
+        if not (self._earlier_run or self.saw_job) and health["updated_us"] < self._began_us:
+            self._earlier_run = version
+        return version == self._earlier_run
+
+    def _check_server(self) -> None:
+        started = self._started
+        if started is not None and (reason := started.failure()):
+            self._started = None
+            say(f"the server stopped: {reason}")
