@@ -1,0 +1,1 @@
+"""The process that ships a host's rings, and watches its ranks from outside."""

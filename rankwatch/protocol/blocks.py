@@ -40,7 +40,9 @@ def inflate(data: bytes, limit_bytes: int, what: str) -> bytes:
 
 def _calls_of(events: Table) -> Column:
     """Each event's leading call fields as one opaque value, sharing the table's memory."""
-    return events.view(np.dtype({"names": ["call"], "formats": [_CALL_BYTES], "itemsize": EVENT.itemsize}))["call"]
+    return events.view(
+        np.dtype({"names": ["call"], "formats": [_CALL_BYTES], "itemsize": EVENT.itemsize})
+    )["call"]
 
 
 def encode_block(events: Table) -> bytes:

@@ -1,0 +1,164 @@
+"""The agent's loop. It lives from a job's first rank on this host until the last has reported."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+from functools import partial
+
+from rankwatch.client import job_folder
+from rankwatch.client.agent.background import Background
+from rankwatch.client.agent.courier import Courier
+from rankwatch.client.agent.ranks import JoinedRank
+from rankwatch.client.agent.streams import Stream
+from rankwatch.client.settings import Settings
+from rankwatch.protocol.ring import RING_SUFFIX, Word
+
+_TICK_S = 0.1
+_REPORT_PERIOD_S = 0.5
+_LAST_TRIES_S = 1.0  # after the last rank, for a server that is failing
+_LAST_WAIT_S = 10.0  # and for one that has been answering, and is only slow
+_LEFTOVER_AGE_S = 1.0  # a rank that is setting up renames its ring sooner than this
+
+
+class Agent:
+    def __init__(self, folder: str, settings: Settings) -> None:
+        self._folder = folder
+        self._job = settings.job
+        self._warn = partial(job_folder.post_notice, folder)
+        self._probes = Background()
+        self._courier = Courier(settings, self._warn)
+        self._streams: list[Stream] = []
+        self._seen: set[str] = set()
+        self._next_report_s = 0.0
+        self._idle_since_s = 0.0
+        self._has_warned_of_overflow = False
+        self.undelivered = 0
+
+    def run(self) -> None:
+        while True:
+            urgent = self._find_new_ranks()
+            if not self._streams and self._remove_folder():
+                return
+            if urgent or time.monotonic() >= self._next_report_s or self._ranks_need_reading():
+                self._collect()
+            self._courier.work(self._streams)
+            self._close_finished_streams()
+            if self._wait_for_exits():
+                self._next_report_s = 0.0
+                self._courier.hurry()
+
+    def _find_new_ranks(self) -> bool:
+        try:
+            names = {name for name in os.listdir(self._folder) if name.endswith(RING_SUFFIX)}
+        except FileNotFoundError:  # someone cleaned the folder; the mapped rings still work
+            names = set()
+        arrivals = []
+        for name in names - self._seen:
+            path = os.path.join(self._folder, name)
+            try:
+                arrivals.append(JoinedRank(path, self._probes))
+            except (OSError, LookupError, TypeError, ValueError) as error:
+                self._warn(f"cannot read a rank's ring ({error}). Training goes on, unobserved.")
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+        self._seen = names
+        for rank in sorted(arrivals, key=lambda each: each.process.started_us):
+            stream = next((each for each in self._streams[::-1] if each.accepts(rank)), None)
+            if stream is None:
+                self._streams.append(Stream(self._job, rank, self._probes))
+            else:
+                stream.add(rank)
+        return bool(arrivals)
+
+    def _ranks_need_reading(self) -> bool:
+        return any(
+            rank.ring.is_filling or (rank.ring.words[Word.CLOSING] and rank not in stream.closing)
+            for stream in self._streams
+            for rank in stream.ranks.values()
+        )
+
+    def _collect(self) -> None:
+        self._next_report_s = time.monotonic() + _REPORT_PERIOD_S
+        stack_after_us = int(self._courier.hang_after_s * 1e6 / 2)
+        stack_after_us = min(stack_after_us, 5_000_000)
+        for stream in self._streams:
+            if not stream.is_over:
+                stream.collect(stack_after_us)
+            if not self._has_warned_of_overflow and any(r.ring.lost for r in stream.ranks.values()):
+                self._has_warned_of_overflow = True
+                self._warn(
+                    "the event ring is full; raise RANKWATCH_RING_EVENTS. Training goes on and "
+                    "hangs are still found; the events that are lost are counted."
+                )
+
+    def _wait_for_exits(self) -> bool:
+        """Sleep for a tick, or until a result or an exit. Returns whether a process has ended."""
+        alive = [
+            each for stream in self._streams for each in stream.processes() if not each.exited_us
+        ]
+        backgrounds = {each.ready_descriptor: each for each in (self._courier.posts, self._probes)}
+        poller = select.poll()
+        for descriptor in (*backgrounds, *(process.exit_descriptor for process in alive)):
+            if descriptor is not None:
+                poller.register(descriptor, select.POLLIN)
+        ready = {descriptor for descriptor, _ in poller.poll(_TICK_S * 1000)}
+        suspects = [each for each in alive if each.exit_descriptor in (None, *ready)]
+        exits = [process.check_exit() for process in suspects]
+        for descriptor in ready & backgrounds.keys():
+            backgrounds[descriptor].deliver_results()
+        return any(exits)
+
+    def _close_finished_streams(self) -> None:
+        courier = self._courier
+        now_s = time.monotonic()
+        if all(stream.is_over for stream in self._streams):
+            self._idle_since_s = max(self._idle_since_s or now_s, courier.acknowledged_s)
+        else:
+            self._idle_since_s = 0.0
+        answering = courier.acknowledged_s and not courier.is_failing
+        patience_s = _LAST_WAIT_S if answering else _LAST_TRIES_S
+        out_of_time = self._idle_since_s and now_s - self._idle_since_s > patience_s
+        for stream in list(self._streams):
+            delivered = (
+                not stream.has_news and stream.outbox.is_empty and courier.in_flight is not stream
+            )
+            if stream.is_over and (delivered or out_of_time):
+                self.undelivered += sum(block.events for block in stream.outbox.blocks)
+                self.undelivered += sum(rank.lost_undelivered for rank in stream.ranks.values())
+                stream.close()
+                self._streams.remove(stream)
+
+    def _remove_folder(self) -> bool:
+        """False if a rank has just arrived."""
+        self._report_undelivered()
+        try:
+            for entry in os.scandir(self._folder):
+                is_notice = entry.name.startswith(job_folder.NOTICE_FILE)
+                is_leftover = time.time() - entry.stat().st_mtime > _LEFTOVER_AGE_S
+                if is_notice or (is_leftover and not entry.name.endswith(RING_SUFFIX)):
+                    os.unlink(entry.path)
+            os.rmdir(self._folder)
+        except OSError:
+            return not os.path.exists(self._folder)
+        return True
+
+    def _report_undelivered(self) -> None:
+        if self.undelivered and (path := os.environ.get("RANKWATCH_REPORT")):
+            with (
+                contextlib.suppress(OSError),
+                open(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as file,
+            ):
+                file.write(f"{self.undelivered}\n")
+        self.undelivered = 0
+
+
+def main() -> None:
+    """Started by `job_folder.ensure_agent`, which passes the folder's lock as an open descriptor."""
+    # A scheduler signals every process of a job at once. We must stay to say how the ranks ended,
+    # and we leave by ourselves when they are gone.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    Agent(sys.argv[-1], Settings.resolve(None, None, None)).run()
