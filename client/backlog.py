@@ -69,4 +69,6 @@ class Backlog:
 
     def _publish(self, site: int, kind: Held, row: _Row) -> None:
         times = (row.first_ns, row.last_ns, row.first_operation, row.last_operation, row.steps)
-        BACKLOG.pack_into(self._writer.memory, row.offset, site, kind, row.rounds, row.count, *times)
+        BACKLOG.pack_into(
+            self._writer.memory, row.offset, site, kind, row.rounds, row.count, *times
+        )

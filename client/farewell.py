@@ -40,7 +40,9 @@ class Farewell:
         ending = Ending(
             self._recorder.rank,
             error=sites.code_map.describe(error) if code and isinstance(error, Exception) else None,
-            exit_site=sites.text(sites.find(caller)) if sites.owner(caller) != Owner.PLUMBING else "",
+            exit_site=sites.text(sites.find(caller))
+            if sites.owner(caller) != Owner.PLUMBING
+            else "",
             code=code,
         )
         if ending.error or ending.exit_site or self._exit_call is None:

@@ -24,7 +24,9 @@ _STOP_LIMIT_S = 0.3
 
 
 class Housekeeper:
-    def __init__(self, recorder: Recorder, farewell: Farewell, folder: str, settings: Settings) -> None:
+    def __init__(
+        self, recorder: Recorder, farewell: Farewell, folder: str, settings: Settings
+    ) -> None:
         self._recorder = recorder
         self._farewell = farewell
         self._folder = folder

@@ -213,7 +213,9 @@ class Recorder:
             if state == State.FAILED:
                 self._tell_connection(operation, operation.phase, "failed", message)
             else:
-                self._tell_connection(operation, operation.phase, "completed" if connected else "unknown")
+                self._tell_connection(
+                    operation, operation.phase, "completed" if connected else "unknown"
+                )
 
     def refuse(self, operation: Operation, error: BaseException) -> None:
         """End a call that never reached the peers. It gives its sequence number back."""
@@ -248,7 +250,9 @@ class Recorder:
         last_id, last_ns = self._last_handled
         if isinstance(error, Exception) and (id(error) != last_id or now_ns - last_ns > 10**9):
             self._last_handled = (id(error), now_ns)
-            self.writer.tell(Handling(self.rank, now_ns // 1000, self.sites.code_map.describe(error)))
+            self.writer.tell(
+                Handling(self.rank, now_ns // 1000, self.sites.code_map.describe(error))
+            )
 
     def count_lost(self, *, blind: bool) -> None:
         """Count an operation that was not recorded. `blind` says that the frontier is now wrong."""
@@ -308,5 +312,7 @@ class Recorder:
         began_ns = operation.enqueued_ns
         duration_ns = max(0, operation.finished_ns - began_ns)
         self.writer.tell(
-            Connection(self.rank, operation.group, phase, state, began_ns // 1000, duration_ns, error)
+            Connection(
+                self.rank, operation.group, phase, state, began_ns // 1000, duration_ns, error
+            )
         )

@@ -44,7 +44,9 @@ class RingWriter:
         # The offsets of the slots that are free.
         self.free_open = deque(range(layout.open_offset, layout.log_offset, ring.RECORD.size))
         self.free_lanes = deque(range(layout.lanes_offset, layout.backlog_offset, ring.LANE.size))
-        self.free_backlog = deque(range(layout.backlog_offset, layout.open_offset, ring.BACKLOG.size))
+        self.free_backlog = deque(
+            range(layout.backlog_offset, layout.open_offset, ring.BACKLOG.size)
+        )
 
     def tell(self, fact: Fact) -> None:
         """Append a fact to the notes. One that does not fit is counted as lost."""

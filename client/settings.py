@@ -82,7 +82,9 @@ def launch_key(environ: Mapping[str, str]) -> str:
 
     MASTER_ADDR and torchrun's restart count are left out: they can differ between hosts.
     """
-    parts = [environ.get(name, "") for name in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "MASTER_PORT")]
+    parts = [
+        environ.get(name, "") for name in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "MASTER_PORT")
+    ]
     if environ.get("LOCAL_WORLD_SIZE", "?") == environ.get("WORLD_SIZE"):
         parts.append(socket.gethostname())
     return storable("/".join(parts), 200)

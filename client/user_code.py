@@ -42,7 +42,12 @@ class CodeMap:
         script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
         if not script.endswith(".py") or script.endswith("/__main__.py"):
             script = ""  # an installed tool's entry point
-        files = [framework_file, rankwatch.__file__, __file__, os.environ.get("TORCHINDUCTOR_CACHE_DIR", "") + "/"]
+        files = [
+            framework_file,
+            rankwatch.__file__,
+            __file__,
+            os.environ.get("TORCHINDUCTOR_CACHE_DIR", "") + "/",
+        ]
         folders = [os.path.dirname(file) + "/" for file in files if file != "/"]
         return cls(script, folders, os.path.dirname(os.__file__) + "/")
 

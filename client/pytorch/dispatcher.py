@@ -16,10 +16,17 @@ from rankwatch.client.recorder import Operation
 class Observer(Protocol):
     """Its methods never raise an error of their own."""
 
-    def enter(self, operator: Operator, args: tuple[Any, ...], caller: FrameType | None) -> Operation | None: ...
+    def enter(
+        self, operator: Operator, args: tuple[Any, ...], caller: FrameType | None
+    ) -> Operation | None: ...
 
     def returned(
-        self, operation: Operation, operator: Operator, args: tuple[Any, ...], result: Any, caller: FrameType | None
+        self,
+        operation: Operation,
+        operator: Operator,
+        args: tuple[Any, ...],
+        result: Any,
+        caller: FrameType | None,
     ) -> None: ...
 
     def raised(self, operation: Operation, error: BaseException) -> None: ...
@@ -46,7 +53,9 @@ def install(torch: Any, find_observer: Callable[[], Observer | None]) -> object:
             overload = getattr(getattr(torch.ops.c10d, packet), overload_name or "default")
             argument_names = [argument.name for argument in overload._schema.arguments]
             if "process_group" in argument_names:
-                kernel = _kernel(torch, overload, Operator(name, argument_names, codes), find_observer)
+                kernel = _kernel(
+                    torch, overload, Operator(name, argument_names, codes), find_observer
+                )
                 library.impl(name, kernel, "BackendSelect", with_keyset=True)
                 hooked.add(name)
         if "allreduce_" not in hooked:

@@ -68,7 +68,9 @@ class _Attachment:
             self._install_hook()
             hooked = self._hook is not None
             self._watch = Watch(self._torch, self._c10d, joined, hooked=hooked)
-            joined.introduce("python" if hooked else "none", {"torch": str(self._torch.__version__)})
+            joined.introduce(
+                "python" if hooked else "none", {"torch": str(self._torch.__version__)}
+            )
         return self.watch()
 
     def _install_hook(self) -> None:
@@ -134,7 +136,9 @@ class _Attachment:
             watch.retire_world()
         site = watch.recorder.sites.find(sys._getframe())
         timeout = given.get("kwargs", {}).get("timeout")
-        group = watch.group("0", list(range(world_size)), site, description="default_pg", timeout=timeout)
+        group = watch.group(
+            "0", list(range(world_size)), site, description="default_pg", timeout=timeout
+        )
         return watch.recorder.begin(group, Call(op=Op.RENDEZVOUS), site)
 
     def _timed_creation(self, original: Any) -> Callable[..., Any]:
@@ -168,7 +172,12 @@ class _Attachment:
             return None
         site = watch.recorder.sites.find(sys._getframe())
         group = watch.group(
-            name, members, site, backend=backend, description=given.get("group_desc"), timeout=given.get("timeout")
+            name,
+            members,
+            site,
+            backend=backend,
+            description=given.get("group_desc"),
+            timeout=given.get("timeout"),
         )
 
         @guarded
@@ -181,7 +190,9 @@ class _Attachment:
 
     def _timed_teardown(self, original: Any) -> Callable[..., Any]:
         def destroy(group: Any = None, *args: Any, **kwargs: Any) -> Any:
-            return self._timed(self._begin_teardown(group), lambda: original(group, *args, **kwargs))
+            return self._timed(
+                self._begin_teardown(group), lambda: original(group, *args, **kwargs)
+            )
 
         return destroy
 
@@ -199,7 +210,9 @@ class _Attachment:
         if (in_flight := sys.exc_info()[1]) is not None:
             recorder.tell_handling(in_flight)
         watch.before_teardown()
-        operation = recorder.begin(group, Call(op=Op.DESTROY_GROUP), recorder.sites.find(sys._getframe()))
+        operation = recorder.begin(
+            group, Call(op=Op.DESTROY_GROUP), recorder.sites.find(sys._getframe())
+        )
         if process_group is None or process_group is world:
             watch.retire_world()
         else:

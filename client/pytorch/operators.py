@@ -33,10 +33,14 @@ MEANINGS = {
     "reduce_scatter_": Meaning(Op.REDUCE_SCATTER, _REDUCE_SCATTER, "input_tensors"),
     "_reduce_scatter_base_": Meaning(Op.REDUCE_SCATTER, _REDUCE_SCATTER, "input_tensor"),
     "reduce_scatter_tensor_coalesced_": Meaning(
-        Op.REDUCE_SCATTER, "reduce_scatter_tensor_coalesced reduce_scatter_single_coalesced", "inputs"
+        Op.REDUCE_SCATTER,
+        "reduce_scatter_tensor_coalesced reduce_scatter_single_coalesced",
+        "inputs",
     ),
     "alltoall_": Meaning(Op.ALL_TO_ALL, "alltoall", "input_tensors", "input_tensors"),
-    "alltoall_base_": Meaning(Op.ALL_TO_ALL, "alltoall_base all_to_all_single", "input", "input_split_sizes"),
+    "alltoall_base_": Meaning(
+        Op.ALL_TO_ALL, "alltoall_base all_to_all_single", "input", "input_split_sizes"
+    ),
     "gather_": Meaning(Op.GATHER, "gather", "input_tensors"),
     "scatter_": Meaning(Op.SCATTER, "scatter", "output_tensors"),
     "barrier": Meaning(Op.BARRIER, "barrier"),
@@ -53,7 +57,9 @@ class Codes:
     """Translates torch's dtypes and reductions."""
 
     def __init__(self, torch: Any) -> None:
-        self.dtypes = {getattr(torch, code.word): code for code in Dtype if hasattr(torch, code.word)}
+        self.dtypes = {
+            getattr(torch, code.word): code for code in Dtype if hasattr(torch, code.word)
+        }
         kinds = torch._C._distributed_c10d.ReduceOp.RedOpType.__members__
         self.reductions = {
             int(kind): Reduction.__members__.get(name.replace("PRODUCT", "PROD"), Reduction.OTHER)
@@ -112,7 +118,9 @@ class Operator:
         tag = 0 if self._tag is None else args[self._tag]
         dtype = self._codes.dtypes.get(first.dtype, Dtype.OTHER)
         dimensions = (shape + _NO_DIMENSIONS)[:MAX_SHAPE_DIMENSIONS]
-        return Call(elements, size_bytes, peer, tag, self.op, dtype, reduction, len(shape), *dimensions), flags
+        return Call(
+            elements, size_bytes, peer, tag, self.op, dtype, reduction, len(shape), *dimensions
+        ), flags
 
     def _is_uneven(self, args: Sequence[Any], per_rank: int) -> bool:
         if self._received_splits is not None:

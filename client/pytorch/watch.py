@@ -31,6 +31,8 @@ class Watch:
         self.has_world = False
         self._torch = torch
         self._c10d = c10d
+        # The user's TorchFunctionMode or tensor subclass must not see us read a tensor's size.
+        self._unseen_by_modes = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
         self._generation = 1  # names start again after the world is destroyed
         self._uses_of_hashed_name: Counter[str] = Counter()
         self._created_at: dict[str, int] = {}
@@ -46,7 +48,15 @@ class Watch:
             session.housekeeper.add_poller(self._count_unseen, self._count_unseen)
 
     def group(
-        self, name: str, members: list[int], site: int, *, backend: str = "", description: Any = None, timeout: Any = None, entered: int = 0
+        self,
+        name: str,
+        members: list[int],
+        site: int,
+        *,
+        backend: str = "",
+        description: Any = None,
+        timeout: Any = None,
+        entered: int = 0,
     ) -> RecordedGroup:
         """The group of this name, recorded now if it is new."""
         known = self.groups.get(name)
@@ -65,7 +75,9 @@ class Watch:
             name=storable(label, 200),
             members=members_text,
             backend=storable(backend, 100),
-            description=storable(str(description), 200) if description not in (None, "undefined") else "",
+            description=storable(str(description), 200)
+            if description not in (None, "undefined")
+            else "",
             timeout_s=timeout.total_seconds() if timeout else 0.0,
             site=self.recorder.sites.text(site),
         )
@@ -123,7 +135,9 @@ class Watch:
             entered=entered,
         )
 
-    def enter(self, operator: Operator, args: tuple[Any, ...], caller: FrameType | None) -> Operation | None:
+    def enter(
+        self, operator: Operator, args: tuple[Any, ...], caller: FrameType | None
+    ) -> Operation | None:
         recorder = self.recorder
         try:
             process_group = self._c10d.ProcessGroup.unbox(args[operator.group_index])
@@ -132,7 +146,8 @@ class Watch:
                 return None
             if (in_flight := sys.exc_info()[1]) is not None:
                 recorder.tell_handling(in_flight)
-            call, flags = operator.describe(args, group.members)
+            with self._unseen_by_modes():
+                call, flags = operator.describe(args, group.members)
             return recorder.begin(group, call, recorder.sites.find(caller), flags)
         except Exception as error:
             recorder.count_lost(blind=True)
@@ -152,7 +167,12 @@ class Watch:
         return group if group and group.fact.backend != "fake" else None
 
     def returned(
-        self, operation: Operation, operator: Operator, args: tuple[Any, ...], result: Any, caller: FrameType | None
+        self,
+        operation: Operation,
+        operator: Operator,
+        args: tuple[Any, ...],
+        result: Any,
+        caller: FrameType | None,
     ) -> None:
         try:
             boxed = result[-1] if type(result) is tuple else result
@@ -170,7 +190,9 @@ class Watch:
             coalesced = on_device and operator.op >= FIRST_POINT_TO_POINT
             may_leak = handle and not synchronous and not coalesced and self._issued_by_user(caller)
             backend = self._backends.get(operation.group, "")
-            self.works.track(operation, work, backend, handle=handle, synchronous=synchronous, may_leak=may_leak)
+            self.works.track(
+                operation, work, backend, handle=handle, synchronous=synchronous, may_leak=may_leak
+            )
         except Exception as error:
             self.recorder.finish(operation, State.UNKNOWN)
             contain(error)
@@ -186,14 +208,18 @@ class Watch:
         # Gloo communicates on its own threads, so a collective that raises in the call was
         # refused for its arguments. Sends, receives and a device's connection do fail there.
         op = operation.call.op
-        if op != Op.MONITORED_BARRIER and not operation.flags & Flag.DEVICE and (op < FIRST_POINT_TO_POINT or "gloo/transport" not in str(error)):
+        if (
+            op != Op.MONITORED_BARRIER
+            and not operation.flags & Flag.DEVICE
+            and (op < FIRST_POINT_TO_POINT or "gloo/transport" not in str(error))
+        ):
             self.recorder.refuse(operation, error)
         else:
             self.recorder.finish(operation, State.FAILED, error)
 
     @guarded
     def optimizer_stepped(self, optimizer: object) -> None:
-        """Count the steps of the first optimizer that is still alive, unless the user marks steps."""
+        """Count the steps of the first optimizer still alive, unless the user marks steps."""
         first = self._first_optimizer() if self._first_optimizer else None
         if first is None:
             first, self._first_optimizer = optimizer, weakref.ref(optimizer)

@@ -49,7 +49,14 @@ class Works:
         self._poller_is_idle = True
 
     def track(
-        self, operation: Operation, work: Any, backend: str, *, handle: bool, synchronous: bool, may_leak: bool
+        self,
+        operation: Operation,
+        work: Any,
+        backend: str,
+        *,
+        handle: bool,
+        synchronous: bool,
+        may_leak: bool,
     ) -> None:
         """Follow a returned call. `handle` says that the Work goes to Python, not to C++."""
         recorder = self._recorder
@@ -62,7 +69,9 @@ class Works:
         elif not self._can_poll(work, backend, operation.call.op):
             flags |= Flag.OPAQUE
         self._close_opaque(operation)
-        if flags == Flag.OPAQUE:  # C++ waits for it unseen, so it stays open until the lane moves on
+        if (
+            flags == Flag.OPAQUE
+        ):  # C++ waits for it unseen, so it stays open until the lane moves on
             self._opaque_of_lane[id(operation.lane)] = operation
             recorder.set_flags(operation, flags, Flag.WAITING)
             return
@@ -179,8 +188,14 @@ class Works:
             elif not tracked.awaits_handover or age_ns > _HANDOVER_NS:
                 self._let_go(tracked)
         if youngest_ns is None:
-            return _LONGEST_POLL_S if any(not each.waiters for each in list(self._held.values())) else None
-        delay_s = min(max(youngest_ns * 1e-9 * _POLL_SHARE_OF_AGE, _SHORTEST_POLL_S), _LONGEST_POLL_S)
+            return (
+                _LONGEST_POLL_S
+                if any(not each.waiters for each in list(self._held.values()))
+                else None
+            )
+        delay_s = min(
+            max(youngest_ns * 1e-9 * _POLL_SHARE_OF_AGE, _SHORTEST_POLL_S), _LONGEST_POLL_S
+        )
         self._poller_is_idle = delay_s > 2 * _SHORTEST_POLL_S
         return delay_s
 
@@ -228,7 +243,14 @@ def patch_work_class(torch: Any, find_works: Callable[[], Works | None]) -> None
         return follow
 
     patches: dict[str, Any] = {"wait": wait}
-    for name in ("get_future", "get_future_result", "is_completed", "synchronize", "block_current_stream", "boxed"):
+    for name in (
+        "get_future",
+        "get_future_result",
+        "is_completed",
+        "synchronize",
+        "block_current_stream",
+        "boxed",
+    ):
         if hasattr(work_class, name):
             patches[name] = following(getattr(work_class, name))
     for name, patch in patches.items():
