@@ -60,8 +60,8 @@ class Housekeeper:
         for finalize in self._finalizers:
             finalize()
 
-    def print_notice(self) -> None:
-        if message := job_folder.claim_notice(self._folder):
+    def print_notices(self) -> None:
+        for message in job_folder.claim_notices(self._folder):
             warn_once(message, message)
 
     def _run(self) -> None:
@@ -82,7 +82,7 @@ class Housekeeper:
     def _do_chores(self) -> None:
         words = self._recorder.writer.words
         words[Word.HEARTBEAT_NS] = time.monotonic_ns()
-        self.print_notice()
+        self.print_notices()
         if not threading.main_thread().is_alive():  # the user's other threads hold up the exit
             self._farewell.tell()
         if words[Word.STACK_REQUEST] != self._answered_request:
@@ -90,9 +90,9 @@ class Housekeeper:
             self._tell_stack()
         if time.monotonic() >= self._next_agent_check_s:
             self._next_agent_check_s = time.monotonic() + _AGENT_CHECK_PERIOD_S
-            self._keep_agent_running()
+            self.keep_agent_running()
 
-    def _keep_agent_running(self) -> None:
+    def keep_agent_running(self) -> None:
         if self._agent_restarts >= _MAX_AGENT_RESTARTS:
             warn_once("agent", "the agent keeps stopping. Training goes on, unobserved.")
             return

@@ -7,17 +7,19 @@ fails while a ring is in it, so a rank that arrives just then is never left with
 import contextlib
 import fcntl
 import os
+import shutil
 import socket
 import stat
 import subprocess
 import sys
 import tempfile
+import time
 
 import rankwatch
 from rankwatch.client.settings import Settings
 from rankwatch.protocol.names import content_id
 
-NOTICE_FILE = "notice"
+NOTICE_PREFIX = "notice-"
 _SHARED_MEMORY = "/dev/shm"
 # A container's 64 MB belongs to NCCL and the DataLoader. The size, not the free space, decides,
 # because every rank must come to the same answer.
@@ -66,7 +68,8 @@ def ensure_agent(folder: str, settings: Settings) -> bool:
             return False
         environ = os.environ | settings.as_environment() | {"OPENBLAS_NUM_THREADS": "1"}
         environ.pop("RANKWATCH_HOME", None)
-        python = environ.get("RANKWATCH_PYTHON") or sys.executable
+        # That of `rankwatch run` has NumPy, but may be missing in a container or on another host.
+        python = shutil.which(environ.get("RANKWATCH_PYTHON", "")) or sys.executable
         home = os.path.dirname(os.path.dirname(os.path.abspath(rankwatch.__file__)))
         # Appended, so that the folder we came from cannot shadow that Python's own packages.
         program = (
@@ -93,20 +96,25 @@ def ensure_agent(folder: str, settings: Settings) -> bool:
 
 def post_notice(folder: str, message: str) -> None:
     """Leave a warning for a rank to print, since the agent has no terminal."""
-    path = os.path.join(folder, NOTICE_FILE)
+    path = os.path.join(folder, f"{NOTICE_PREFIX}{time.monotonic_ns():020}")
     with contextlib.suppress(OSError):
         with open(f"{path}.new", "w", encoding="utf-8") as file:
             file.write(message)
         os.rename(f"{path}.new", path)
 
 
-def claim_notice(folder: str) -> str | None:
-    """The agent's warning. Of all the ranks that ask, one gets it."""
-    path = os.path.join(folder, NOTICE_FILE)
+def claim_notices(folder: str) -> list[str]:
+    """The agent's warnings, oldest first. Of all the ranks that ask, one gets each."""
     try:
-        with open(path, encoding="utf-8") as file:
-            message = file.read()
-        os.unlink(path)
+        names = sorted(os.listdir(folder))
     except OSError:
-        return None
-    return message
+        return []
+    messages = []
+    for name in names:
+        if name.startswith(NOTICE_PREFIX) and not name.endswith(".new"):
+            path = os.path.join(folder, name)
+            with contextlib.suppress(OSError), open(path, encoding="utf-8") as file:
+                message = file.read()
+                os.unlink(path)
+                messages.append(message)
+    return messages

@@ -22,9 +22,13 @@ def warn_once(topic: str, message: str) -> None:
             os.write(2, f"rankwatch: {message}\n".encode(errors="replace"))
 
 
+def is_strict() -> bool:
+    return os.environ.get("RANKWATCH_STRICT") == "1"
+
+
 def contain(error: Exception) -> None:
     """Turn an error of ours into one warning. RANKWATCH_STRICT=1, for tests, re-raises it."""
-    if os.environ.get("RANKWATCH_STRICT") == "1" or _raised_by_signal_handler(error):
+    if is_strict() or _raised_by_signal_handler(error):
         raise error
     warn_once(
         "internal",

@@ -21,7 +21,7 @@ from rankwatch.protocol.facts import Ending, Process
 from rankwatch.protocol.names import storable
 from rankwatch.protocol.ring import Layout, Word
 
-_FLUSH_LIMIT_S = 1.0
+_FLUSH_LIMIT_S = 0.7  # `rankwatch run` may add 1.2 s, and the promise is 2 s
 _RING_EVENTS = range(16, 1 << 24)
 
 settings: Settings | None = None
@@ -74,10 +74,11 @@ class Session:
         self._farewell.tell()
         words = self.recorder.writer.words
         words[Word.CLOSING] = 1
+        self.housekeeper.keep_agent_running()  # or nobody would report, and remove our files
         deadline_s = time.monotonic() + _FLUSH_LIMIT_S
         while not words[Word.FLUSHED] and time.monotonic() < deadline_s:
             time.sleep(0.005)
-        self.housekeeper.print_notice()
+        self.housekeeper.print_notices()
 
     def leave(self) -> None:
         """End this rank while the process goes on, to join another job."""

@@ -17,11 +17,11 @@ from rankwatch.protocol.ring import Word
 _RETRY_DELAYS_S = (0.1, 2.0)
 _LONGEST_RETRY_AFTER_S = 30.0
 _WARN_AFTER_S = 3.0  # a restart of the server is not worth a warning
-_WARN_AT_EXIT_AFTER_S = 0.8  # just before the rank stops waiting for us
+_WARN_AT_EXIT_AFTER_S = 2.0  # for a server that has never answered, and may still be loading
 
 
 class Courier:
-    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, warn: Callable[[str], None], *, under_run: bool) -> None:
         self.posts = Background()
         self.hang_after_s = 10.0
         self.is_failing = False
@@ -31,6 +31,7 @@ class Courier:
         self._uplink = Uplink(settings)
         self._warn = warn
         self._has_warned = False
+        self._count_is_told = under_run  # that command says it, in its closing line
         self._cause = "no answer"
         self._unanswered_since_s = 0.0
         self._retry_delay_s = 0.0
@@ -48,6 +49,7 @@ class Courier:
             if now_s - self._unanswered_since_s >= patience_s:
                 if self.is_failing or not self.acknowledged_s:
                     self._warn_unreachable()
+                    self._tell_undelivered(streams)
                 _release(closing)
         ready = [stream for stream in streams if stream.has_news or not stream.outbox.is_empty]
         if self.in_flight or not ready or now_s < self._next_try_s:
@@ -114,6 +116,18 @@ class Courier:
                 f"cannot report to the server at {self._server} ({self._cause}). Training goes "
                 "on; events are kept for it while the job runs, and any that are lost are counted."
             )
+
+    def _tell_undelivered(self, streams: Sequence[Stream]) -> None:
+        """The last rank to leave says how much is lost, since the server cannot."""
+        leaving = all(
+            rank in stream.closing or rank.process.exited_us
+            for stream in streams
+            for rank in stream.ranks.values()
+        )
+        count = sum(stream.undelivered for stream in streams)
+        if leaving and count and not self._count_is_told:
+            self._count_is_told = True
+            self._warn(f"{count} events did not reach {self._server}")
 
 
 def _release(closing: Sequence[JoinedRank]) -> None:

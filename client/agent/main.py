@@ -3,9 +3,11 @@
 import contextlib
 import os
 import select
+import shutil
 import signal
 import sys
 import time
+import traceback
 from functools import partial
 
 from rankwatch.client import job_folder
@@ -13,14 +15,17 @@ from rankwatch.client.agent.background import Background
 from rankwatch.client.agent.courier import Courier
 from rankwatch.client.agent.ranks import JoinedRank
 from rankwatch.client.agent.streams import Stream
+from rankwatch.client.safety import is_strict
 from rankwatch.client.settings import Settings
 from rankwatch.protocol.ring import RING_SUFFIX, Word
 
 _TICK_S = 0.1
 _REPORT_PERIOD_S = 0.5
-_LAST_TRIES_S = 1.0  # after the last rank, for a server that is failing
+_LAST_TRIES_S = 0.6  # after the last rank, for a server that is failing
+_FIRST_ANSWER_S = 3.0  # for one that has not answered yet, and may be loading
 _LAST_WAIT_S = 10.0  # and for one that has been answering, and is only slow
 _LEFTOVER_AGE_S = 1.0  # a rank that is setting up renames its ring sooner than this
+_MAX_FAILURES = 3
 
 
 class Agent:
@@ -29,13 +34,16 @@ class Agent:
         self._job = settings.job
         self._warn = partial(job_folder.post_notice, folder)
         self._probes = Background()
-        self._courier = Courier(settings, self._warn)
+        self._report_path = os.environ.get("RANKWATCH_REPORT", "")
+        under_run = os.path.exists(self._report_path)
+        self._courier = Courier(settings, self._warn, under_run=under_run)
         self._streams: list[Stream] = []
         self._seen: set[str] = set()
         self._next_report_s = 0.0
         self._idle_since_s = 0.0
         self._has_warned_of_overflow = False
-        self.undelivered = 0
+        self._undelivered = 0  # of the streams that are closed
+        self._reported: int | None = None
 
     def run(self) -> None:
         while True:
@@ -118,16 +126,17 @@ class Agent:
             self._idle_since_s = max(self._idle_since_s or now_s, courier.acknowledged_s)
         else:
             self._idle_since_s = 0.0
-        answering = courier.acknowledged_s and not courier.is_failing
-        patience_s = _LAST_WAIT_S if answering else _LAST_TRIES_S
-        out_of_time = self._idle_since_s and now_s - self._idle_since_s > patience_s
+        idle_s = now_s - (self._idle_since_s or now_s)
+        if idle_s > _LAST_TRIES_S:  # `rankwatch run` will not wait for as long as we may
+            self._report_undelivered()
+        patience_s = _LAST_WAIT_S if courier.acknowledged_s else _FIRST_ANSWER_S
+        out_of_time = idle_s > (_LAST_TRIES_S if courier.is_failing else patience_s)
         for stream in list(self._streams):
             delivered = (
                 not stream.has_news and stream.outbox.is_empty and courier.in_flight is not stream
             )
             if stream.is_over and (delivered or out_of_time):
-                self.undelivered += sum(block.events for block in stream.outbox.blocks)
-                self.undelivered += sum(rank.lost_undelivered for rank in stream.ranks.values())
+                self._undelivered += stream.undelivered
                 stream.close()
                 self._streams.remove(stream)
 
@@ -136,7 +145,7 @@ class Agent:
         self._report_undelivered()
         try:
             for entry in os.scandir(self._folder):
-                is_notice = entry.name.startswith(job_folder.NOTICE_FILE)
+                is_notice = entry.name.startswith(job_folder.NOTICE_PREFIX)
                 is_leftover = time.time() - entry.stat().st_mtime > _LEFTOVER_AGE_S
                 if is_notice or (is_leftover and not entry.name.endswith(RING_SUFFIX)):
                     os.unlink(entry.path)
@@ -146,19 +155,41 @@ class Agent:
         return True
 
     def _report_undelivered(self) -> None:
-        if self.undelivered and (path := os.environ.get("RANKWATCH_REPORT")):
-            with (
-                contextlib.suppress(OSError),
-                open(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as file,
-            ):
-                file.write(f"{self.undelivered}\n")
-        self.undelivered = 0
+        """Tell `rankwatch run`, which reads the last line of its file."""
+        count = self._undelivered + sum(stream.undelivered for stream in self._streams)
+        if count == self._reported:
+            return
+        self._reported = count
+        with (
+            contextlib.suppress(OSError),
+            open(os.open(self._report_path, os.O_WRONLY | os.O_APPEND), "w") as file,
+        ):
+            file.write(f"{count}\n")
+
+
+def _clean_up_after_ranks(folder: str) -> None:
+    """All that an agent which keeps failing can still do. A ring's name starts with its pid."""
+    with contextlib.suppress(OSError):
+        while any(
+            name.endswith(RING_SUFFIX) and os.path.exists(f"/proc/{name.partition('-')[0]}")
+            for name in os.listdir(folder)
+        ):
+            time.sleep(_REPORT_PERIOD_S)
+        shutil.rmtree(folder)
 
 
 def main() -> None:
-    """Started by `job_folder.ensure_agent`, which passes the folder's lock as an open descriptor."""
+    """Started by `job_folder.ensure_agent`, which passes the folder's lock as a descriptor."""
     # A scheduler signals every process of a job at once. We must stay to say how the ranks ended,
     # and we leave by ourselves when they are gone.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    Agent(sys.argv[-1], Settings.resolve(None, None, None)).run()
+    folder = sys.argv[-1]
+    for _ in range(1 if is_strict() else _MAX_FAILURES):
+        try:
+            # Each one goes on from what the rings say was delivered.
+            return Agent(folder, Settings.resolve(None, None, None)).run()
+        except Exception as error:
+            cause = traceback.format_exc() if is_strict() else f"{type(error).__name__}: {error}"
+    job_folder.post_notice(folder, f"the agent failed ({cause}). Training goes on, unobserved.")
+    return _clean_up_after_ranks(folder)

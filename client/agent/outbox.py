@@ -1,4 +1,4 @@
-"""What a stream has not yet delivered: facts and blocks, kept until the server acknowledges them."""
+"""A stream's undelivered facts and blocks, kept until the server acknowledges them."""
 
 from collections import deque
 from dataclasses import dataclass

@@ -93,7 +93,7 @@ class WatchedProcess:
             self.check_exit()
 
     def check_exit(self) -> bool:
-        """Whether it has ended. Call it promptly: on older kernels the status goes with the zombie."""
+        """Whether it has ended. Ask promptly: older kernels drop the status with the zombie."""
         if self.exited_us:
             return True
         stat = _stat(self.pid)

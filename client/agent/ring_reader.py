@@ -131,7 +131,7 @@ def _convert(records: Table, dtype: np.dtype[np.void], rank: int) -> Table:
     table = np.zeros(len(records), dtype)
     if len(records):
         table["rank"] = rank
-        wanted = dtype.fields or {}
+        wanted = dtype.names or ()
         for name in records.dtype.names or ():
             if name.endswith("_ns"):
                 table[name[:-2] + "us"] = records[name] // 1000

@@ -62,6 +62,12 @@ class Stream:
         if (earlier := self.launched.pop(rank.rank, None)) is not None:
             earlier.process.close()
 
+    @property
+    def undelivered(self) -> int:
+        """The events that the server does not have, whether lost or still waiting."""
+        lost = sum(rank.lost_undelivered for rank in self.ranks.values())
+        return lost + sum(block.events for block in self.outbox.blocks)
+
     def processes(self) -> list[WatchedProcess]:
         return [rank.process for rank in (*self.ranks.values(), *self.launched.values())]
 

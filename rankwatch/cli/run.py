@@ -14,9 +14,9 @@ from rankwatch.cli.errors import UserError
 from rankwatch.cli.options import add_setting
 from rankwatch.protocol.endpoint import DEFAULT_PORT
 
-# With the last request for the verdict, well inside the 2 s that we may add to an exit.
-_AGENT_LIMIT_S = 1.2
-_CLOSING_LIMIT_S = 1.5
+# A rank may have waited 0.7 s already, and we may add 2 s to an exit in all.
+_AGENT_LIMIT_S = 0.9
+_CLOSING_LIMIT_S = 1.2
 _SERVER_SETTINGS = ("hang_after", "startup_after", "db")
 
 
@@ -110,11 +110,11 @@ def execute(args: argparse.Namespace) -> int:
         ended_s = time.monotonic()
         while os.path.exists(folder) and time.monotonic() < ended_s + _AGENT_LIMIT_S:
             time.sleep(0.01)
-        undelivered = [int(word) for word in report.read().split() if word.isdecimal()]
+        counts = [int(word) for word in report.read().split() if word.isdecimal()]
 
-    announcer.close(ended_s + _CLOSING_LIMIT_S, ranks_reported=bool(undelivered))
-    if sum(undelivered):
-        say(f"{sum(undelivered)} events could not be delivered to {url}")
+    announcer.close(ended_s + _CLOSING_LIMIT_S, ranks_reported=bool(counts))
+    if counts and counts[-1]:
+        say(f"{counts[-1]} events did not reach {url}")
     if started is not None and announcer.saw_job:
         say(f"to see this job again: {_serve_command(args.db)}")
     return status
