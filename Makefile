@@ -1,0 +1,34 @@
+# Each target does its own set-up. Away from a CUDA machine, PyTorch's CPU build is far smaller:
+#   make demo TORCH_INDEX=https://download.pytorch.org/whl/cpu
+PYTHON ?= python3
+TORCH_INDEX ?=
+ARGS ?=
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.installed
+	$(BIN)/rankwatch demo $(ARGS)
+
+test: .venv/.installed
+	@.ci/install-system-packages chromium postgresql
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/.installed node_modules/.package-lock.json
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	node_modules/.bin/tsc
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# torch goes first and alone, so that no other requirement chooses its version or its index.
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) torch==2.13.0
+	$(BIN)/pip install -e '.[dev]'
+	touch $@
+
+node_modules/.package-lock.json: package.json package-lock.json
+	npm ci
