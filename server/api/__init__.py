@@ -1,0 +1,1 @@
+"""The HTTP surface: ingest, the REST API and the dashboard's files."""

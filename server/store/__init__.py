@@ -1,0 +1,19 @@
+"""The database, on SQLite or PostgreSQL. Nothing outside this package knows SQL."""
+
+from rankwatch.server.store.errors import ConflictError, OpenError, UnavailableError
+from rankwatch.server.store.reader import Reader
+from rankwatch.server.store.rows import Block, Job, Receipt, StoredFact, Stream
+from rankwatch.server.store.store import Store
+
+__all__ = [
+    "Block",
+    "ConflictError",
+    "Job",
+    "OpenError",
+    "Reader",
+    "Receipt",
+    "Store",
+    "StoredFact",
+    "Stream",
+    "UnavailableError",
+]

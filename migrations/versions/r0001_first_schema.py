@@ -1,0 +1,83 @@
+"""The first schema: jobs, streams, facts, blocks and findings."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "jobs",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("launch", sa.Text, nullable=False),
+        sa.Column("world_size", sa.Integer, nullable=False),
+        sa.Column("status", sa.Text, nullable=False),
+        sa.Column("note", sa.Text, nullable=False),
+        sa.Column("summary", sa.Text),
+        sa.Column("started_us", sa.BigInteger, nullable=False),
+        sa.Column("first_event_us", sa.BigInteger, nullable=False),
+        sa.Column("updated_us", sa.BigInteger, nullable=False),
+        sa.Column("position", sa.BigInteger, nullable=False),
+        sa.Column("judged_position", sa.BigInteger, nullable=False),
+        sa.Column("settled", sa.Boolean, nullable=False),
+        sa.UniqueConstraint("name", "attempt", name="jobs_by_name"),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("jobs_by_settled", "jobs", ["settled"])
+    op.create_table(
+        "streams",
+        sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+        sa.Column("stream", sa.Text, primary_key=True),
+        sa.Column("position", sa.BigInteger, nullable=False),
+        sa.Column("host", sa.Text, nullable=False),
+        sa.Column("ranks", sa.Text, nullable=False),
+        sa.Column("first_exit_us", sa.BigInteger),
+        sa.Column("taken_us", sa.BigInteger, nullable=False),
+        sa.Column("received_us", sa.BigInteger, nullable=False),
+        sa.Column("offset_us", sa.BigInteger, nullable=False),
+        sa.Column("offset_bound_us", sa.BigInteger, nullable=False),
+        sa.Column("behind", sa.Boolean, nullable=False),
+        sa.Column("dropped", sa.Text, nullable=False),
+        sa.Column("state", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "facts",
+        sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+        sa.Column("kind", sa.Text, primary_key=True),
+        sa.Column("key", sa.Text, primary_key=True),
+        sa.Column("position", sa.BigInteger, nullable=False),
+        sa.Column("stream", sa.Text, nullable=False),
+        sa.Column("taken_us", sa.BigInteger, nullable=False),
+        sa.Column("body", sa.Text, nullable=False),
+    )
+    op.create_index("facts_by_position", "facts", ["job_id", "position"])
+    op.create_table(
+        "blocks",
+        sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+        sa.Column("position", sa.BigInteger, primary_key=True),
+        sa.Column("stream", sa.Text, nullable=False),
+        sa.Column("number", sa.BigInteger, nullable=False),
+        sa.Column("offset_us", sa.BigInteger, nullable=False),
+        sa.Column("first_us", sa.BigInteger, nullable=False),
+        sa.Column("last_us", sa.BigInteger, nullable=False),
+        sa.Column("first_rank", sa.Integer, nullable=False),
+        sa.Column("last_rank", sa.Integer, nullable=False),
+        sa.Column("events", sa.Integer, nullable=False),
+        sa.Column("data", sa.LargeBinary, nullable=False),
+        sa.UniqueConstraint("job_id", "stream", "number", name="blocks_by_number"),
+    )
+    op.create_index("blocks_by_time", "blocks", ["job_id", "last_us", "first_us"])
+    op.create_table(
+        "findings",
+        sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("place", sa.Integer, nullable=False),
+        sa.Column("kind", sa.Text, nullable=False),
+        sa.Column("opened_us", sa.BigInteger, nullable=False),
+        sa.Column("closed_us", sa.BigInteger),
+        sa.Column("body", sa.Text, nullable=False),
+    )

@@ -1,0 +1,82 @@
+"""Flags that have a twin in the environment, and the kinds of value that they take."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import Any
+
+from rankwatch.cli.errors import UserError
+
+_MAX_SECONDS = 10**7
+_SWITCH_WORDS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+
+class _FromEnvironment(str):
+    """A default's text. argparse converts it like a flag's, and only if the flag is absent."""
+
+
+def add_setting(
+    parser: argparse.ArgumentParser,
+    flag: str,
+    *,
+    type: Callable[[str], Any] = str,
+    default: Any = None,
+    help: str,
+    metavar: str | None = None,
+) -> None:
+    """Add `--some-flag`, which falls back on RANKWATCH_SOME_FLAG and then on `default`.
+
+    `type` raises ValueError with a message for the user. The value is never echoed from here,
+    since it may be a secret.
+    """
+    variable = _variable_of(flag)
+
+    def convert(text: str) -> Any:
+        if text is default and not text:
+            return text
+        try:
+            return type(str(text))
+        except (ValueError, argparse.ArgumentTypeError) as error:
+            source = variable if isinstance(text, _FromEnvironment) else flag
+            raise UserError(f"{source}: {error}") from None
+
+    inherited = os.environ.get(variable)
+    shown = "" if default in (None, "") else f"default {default}; ".replace("%", "%%")
+    parser.add_argument(
+        flag,
+        type=convert,
+        default=_FromEnvironment(inherited) if inherited else default,
+        metavar=metavar,
+        help=f"{help} ({shown}${variable})",
+    )
+
+
+def add_switch(parser: argparse.ArgumentParser, flag: str, *, help: str) -> None:
+    """Add a flag that takes no value. Its twin in the environment is set to 1 or 0."""
+    variable = _variable_of(flag)
+    word = (os.environ.get(variable) or "0").lower()
+    if word not in _SWITCH_WORDS:
+        raise UserError(f"{variable}: must be 1 or 0")
+    parser.add_argument(
+        flag, action="store_true", default=_SWITCH_WORDS[word], help=f"{help} (${variable}=1)"
+    )
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = 0.0
+    if not 0 < value <= _MAX_SECONDS:
+        raise ValueError(f"{text!r} is not a number of seconds above 0 and up to {_MAX_SECONDS}")
+    return value
+
+
+def port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise ValueError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _variable_of(flag: str) -> str:
+    return "RANKWATCH_" + flag.lstrip("-").replace("-", "_").upper()

@@ -1,0 +1,84 @@
+"""The API's documents as plain text for a terminal."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rankwatch.protocol.names import format_ranks
+
+_SHOWN_RANKS = 3
+_SHOWN_FRAMES = 6
+_SHOWN_CALLS = 6
+_SHOWN_CLOSED = 5
+
+
+def format_health(health: Mapping[str, Any]) -> str:
+    """A job's status, then each open finding with its evidence, then the latest closed ones."""
+    size = health["world_size"]
+    details = f"{size} rank{'s' * (size != 1)}"
+    if health.get("attempts", 1) > 1:
+        details += f", attempt {health['attempt']} of {health['attempts']}"
+    lines = [f"{health['job']}: {health['status']} ({details})"]
+    if health.get("note"):
+        lines.append(f"  {health['note']}")
+    if health.get("dropped_events"):
+        reasons = health.get("dropped_by_reason", {})
+        why = ", ".join(f"{reason} {count}" for reason, count in reasons.items() if count)
+        lines.append(f"  dropped events: {health['dropped_events']}" + (why and f" ({why})"))
+    for finding in health["findings"]:
+        if finding["open"]:
+            lines += ["", f"{finding['kind']}: {finding['summary']}"]
+            lines += [f"  {line}" for line in _details(finding)]
+    closed = [finding for finding in health["findings"] if not finding["open"]]
+    if closed:
+        closed.sort(key=lambda finding: finding.get("opened_us", 0))
+        lines += ["", f"Recovered from {len(closed)}:"]
+        lines += [f"  {each['kind']}: {each['summary']}" for each in closed[-_SHOWN_CLOSED:]]
+    return "\n".join(map(_printable, lines))
+
+
+def format_jobs(jobs: Sequence[Mapping[str, Any]]) -> str:
+    if not jobs:
+        return "No jobs yet. Start one with `rankwatch run -- COMMAND`."
+    width = max(len("JOB"), *(len(job["job"]) for job in jobs))
+    rows = [("JOB", "STATUS", "RANKS", "FINDING")]
+    rows += [(job["job"], job["status"], job["world_size"], job.get("summary")) for job in jobs]
+    return "\n".join(
+        _printable(f"{name:{width}}  {status:8}  {size:>5}  {summary or ''}".rstrip())
+        for name, status, size, summary in rows
+    )
+
+
+def _details(finding: Mapping[str, Any]) -> Iterator[str]:
+    evidence = finding.get("evidence") or {}
+    for field in ("culprits", "waiting"):
+        if finding.get(field):
+            yield f"{field}: {format_ranks(finding[field], strides=False)}"
+    for call in (evidence.get("calls") or [])[:_SHOWN_CALLS]:
+        arguments = ("dtype", "count", "reduction", "peer")
+        given = ", ".join(f"{key}={call[key]}" for key in arguments if call.get(key) is not None)
+        yield f"{_ranks(call['ranks'])}: {call.get('op') or 'no call'}({given}){_at(call)}"
+    for rank in (evidence.get("ranks") or [])[:_SHOWN_RANKS]:
+        place = f" on {rank['host']}" if rank.get("host") else ""
+        place += f", pid {rank['pid']}" if rank.get("pid") else ""
+        state = str(rank.get("state") or "unknown").replace("_", " ")
+        yield f"rank {rank['rank']}{place}: {state}{_at(rank)}"
+        if error := rank.get("error"):
+            first_line = next(iter(error["message"].splitlines()), "")
+            yield f"    {error['type']}: {first_line}"
+        for frame in (rank.get("stack") or [])[-_SHOWN_FRAMES:]:
+            yield f"    {frame}"
+    if finding.get("advice"):
+        yield f"advice: {finding['advice']}"
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) != 1)} {format_ranks(ranks, strides=False)}"
+
+
+def _at(item: Mapping[str, Any]) -> str:
+    return f" at {item['site']}" if item.get("site") else ""
+
+
+def _printable(line: str) -> str:
+    """Text from a job must not drive the reader's terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)

@@ -1,0 +1,40 @@
+"""The server's clock, and how far each host's monotonic clock is from it."""
+
+import time
+from dataclasses import dataclass
+
+from rankwatch.protocol.batch import Clock
+
+_DRIFT = 100e-6  # what two quartz clocks can differ by
+_PROMPT_US = 250_000
+_LONGEST_TRANSIT_US = 60_000_000
+
+
+def now_us() -> int:
+    return time.time_ns() // 1000
+
+
+@dataclass(frozen=True)
+class Offset:
+    """What to add to a host's monotonic time to get the server's epoch time."""
+
+    value_us: int
+    bound_us: int  # the true offset plus the shortest transit seen
+    received_us: int
+
+
+def estimate_offset(clock: Clock, received_us: int, previous: Offset | None) -> Offset:
+    """The quickest batch bounds the offset. A wall clock that agrees with it is exact."""
+    sample_us = received_us - clock.sent_us
+    wall_us = clock.sent_epoch_us - clock.sent_us
+    bound_us = sample_us
+    if previous is not None:
+        drifted_us = previous.bound_us + round(_DRIFT * max(0, received_us - previous.received_us))
+        late_us = sample_us - drifted_us
+        came_promptly = 0 <= sample_us - wall_us <= _PROMPT_US
+        # After a suspend or a step of our clock, the old bound would leave the host in the past.
+        stepped = late_us > (_PROMPT_US if came_promptly else _LONGEST_TRANSIT_US)
+        if not stepped:
+            bound_us = min(sample_us, drifted_us)
+    value_us = wall_us if 0 <= bound_us - wall_us <= _PROMPT_US else bound_us
+    return Offset(value_us, bound_us, received_us)

@@ -1,0 +1,78 @@
+"""Reads stored tables back, and copes with the codes that only a newer agent knows."""
+
+import numpy as np
+
+from rankwatch.protocol.batch import HostState, decode_state
+from rankwatch.protocol.blocks import decode_block
+from rankwatch.protocol.tables import EVENT_TIMES, Column, Table, shift_times
+from rankwatch.protocol.vocabulary import (
+    FIRST_POINT_TO_POINT,
+    Activity,
+    Code,
+    Dtype,
+    Held,
+    LaneKind,
+    Op,
+    Reduction,
+    State,
+)
+from rankwatch.server.store import Block, Stream
+
+
+def _translation(fallback: Code) -> Column:
+    table = np.full(256, fallback, np.uint8)
+    known = list(type(fallback))
+    table[known] = known
+    return table
+
+
+_OPS = _translation(Op.OTHER)
+_ACTIVITIES = _translation(Activity.UNKNOWN)
+_EVENT_CODES = {
+    "dtype": _translation(Dtype.OTHER),
+    "reduction": _translation(Reduction.OTHER),
+    "state": _translation(State.UNKNOWN),
+}
+
+
+def op_word(code: int) -> str:
+    return Op(_OPS[code]).word
+
+
+def known_ops(events: Table) -> Column:
+    return _OPS.take(events["op"])
+
+
+def events_of(block: Block) -> Table:
+    """A block's events on the server's clock. Only `op` can be an unknown code: it has a band."""
+    return shift_times(_with_known_codes(decode_block(block.data)), EVENT_TIMES, block.offset_us)
+
+
+def state_of(stream: Stream) -> HostState:
+    """A stream's state, writable, with times as sent. Only `op` can be an unknown code."""
+    state = decode_state(stream.state)
+    pulses = state.pulses.copy()
+    pulses["activity"] = _ACTIVITIES[pulses["activity"]]
+    return HostState(
+        pulses=pulses,
+        lanes=state.lanes[state.lanes["kind"] <= max(LaneKind)],
+        open=_with_known_codes(state.open.copy()),
+        backlog=state.backlog[np.isin(state.backlog["kind"], list(Held))],
+    )
+
+
+def judgeable(events: Table) -> Table:
+    """An unknown collective is `other`. Other unknown events would pass for one, so they go."""
+    ops = known_ops(events)
+    if np.array_equal(ops, events["op"]):
+        return events
+    kept = (ops != Op.OTHER) | (events["op"] < FIRST_POINT_TO_POINT)
+    judged: Table = events[kept]
+    judged["op"] = ops[kept]
+    return judged
+
+
+def _with_known_codes(events: Table) -> Table:
+    for name, translation in _EVENT_CODES.items():
+        events[name] = translation[events[name]]
+    return events

@@ -1,0 +1,93 @@
+"""Runs the API and the monitor until a signal, or until the job they were started for is over."""
+
+import contextlib
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import threading
+import time
+from pathlib import Path
+
+import uvicorn
+
+from rankwatch.server.analysis.findings import Limits
+from rankwatch.server.api.access import Access
+from rankwatch.server.api.app import Application
+from rankwatch.server.monitor import Monitor
+from rankwatch.server.store import Store
+
+_IDLE_S = 2.0
+_MAX_OPEN_FILES = 65536
+
+
+def serve(
+    listener: socket.socket,
+    store: Store,
+    limits: Limits,
+    access: Access,
+    exit_with_pid: int | None = None,
+) -> None:
+    logging.basicConfig(format="rankwatch: %(message)s", level=logging.WARNING)
+    _allow_many_connections()
+    monitor = Monitor(store, limits)
+    app = Application(store, monitor, limits, access)
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=30,
+        timeout_graceful_shutdown=3,
+    )
+    server = uvicorn.Server(config)
+    # Uvicorn raises a signal again once it has shut down, which would skip our own clean-up.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    if exit_with_pid is not None:
+        arguments = (exit_with_pid, server, app, monitor)
+        threading.Thread(target=_exit_when_unused, args=arguments, daemon=True).start()
+    gc.freeze()  # full collections then skip the libraries' objects
+    monitor.start()
+    try:
+        server.run([listener])
+    finally:
+        app.close()
+        monitor.stop()
+
+
+def _allow_many_connections() -> None:
+    """Each host keeps one open, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _exit_when_unused(pid: int, server: uvicorn.Server, app: Application, monitor: Monitor) -> None:
+    while _is_running(pid):
+        time.sleep(0.1)
+    while monitor.has_live_jobs or time.monotonic() - app.last_request_s < _IDLE_S:
+        time.sleep(0.1)
+    server.should_exit = True
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return True
+    except (ProcessLookupError, OverflowError):
+        return False
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
+    except (OSError, IndexError):
+        return True

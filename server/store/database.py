@@ -1,0 +1,135 @@
+"""Connections and transactions, and all that differs between SQLite and PostgreSQL."""
+
+import sqlite3
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from rankwatch.server.store.errors import OpenError, UnavailableError
+from rankwatch.server.store.location import describe, parse_location
+
+_WAIT_S = 5  # for a lock or a connection; then the caller is told to come back
+_POOL_SIZE = 16
+_LOCK_SPACE = 0x72776368  # keeps our advisory locks apart from other programs'
+
+
+class Database:
+    def __init__(self, location: str) -> None:
+        self._url = parse_location(location)
+        self.name = describe(self._url)
+        self.is_sqlite = self._url.get_backend_name() == "sqlite"
+        # SQLite's own lock is polled with growing sleeps, which starves some of many writers.
+        self._sqlite_writer = threading.Lock()
+        try:
+            self._engine = self._create_engine()
+        except ImportError:
+            raise OpenError(
+                "PostgreSQL needs the driver psycopg 3: pip install 'psycopg[binary]'"
+            ) from None
+        except sa.exc.ArgumentError:
+            raise OpenError(f"the options in the URL of {self.name} are not valid") from None
+
+    def _create_engine(self) -> sa.Engine:
+        if self.is_sqlite:
+            options: dict[str, object] = {"timeout": _WAIT_S, "isolation_level": None}
+        else:
+            defaults = {"connect_timeout": _WAIT_S, "client_encoding": "utf8"}
+            options = {key: value for key, value in defaults.items() if key not in self._url.query}
+        engine = sa.create_engine(
+            self._url,
+            connect_args=options,
+            pool_size=_POOL_SIZE,
+            pool_timeout=_WAIT_S,
+            pool_pre_ping=not self.is_sqlite,
+            hide_parameters=True,
+        )
+        if self.is_sqlite:
+            sa.event.listen(engine, "connect", _configure_sqlite)
+        return engine
+
+    def use_write_ahead_log(self) -> None:
+        """Let SQLite read while it writes. This changes the file, so first see that it is ours."""
+        deadline_s = time.monotonic() + _WAIT_S
+        while self.is_sqlite:
+            try:
+                with self._connect() as connection:
+                    connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                return
+            except UnavailableError:  # SQLite does not wait for this lock itself
+                if time.monotonic() > deadline_s:
+                    raise
+                time.sleep(0.05)
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        """A transaction that sees one moment of the database."""
+        with self._connect() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN")
+            else:
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            yield connection
+            connection.commit()  # a rollback would make psycopg forget its prepared statements
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        """A transaction that commits unless the block raises."""
+        if self.is_sqlite and not self._sqlite_writer.acquire(timeout=_WAIT_S):
+            raise UnavailableError("database is locked")
+        try:
+            with self._connect() as connection:
+                if self.is_sqlite:
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                else:
+                    connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_WAIT_S}s'")
+                yield connection
+                connection.commit()
+        finally:
+            if self.is_sqlite:
+                self._sqlite_writer.release()
+
+    @contextmanager
+    def _connect(self) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.connect() as connection:
+                yield connection
+        except sa.exc.IntegrityError:
+            raise  # a fault of ours, which waiting does not cure
+        except sa.exc.DBAPIError as error:
+            reason = str(error.orig).strip().partition("\n")[0]
+            raise UnavailableError(" ".join(reason.split())) from None
+        except sa.exc.TimeoutError:
+            raise UnavailableError("all connections are busy") from None
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+
+def _configure_sqlite(connection: sqlite3.Connection, record: object) -> None:
+    with closing(connection.cursor()) as cursor:
+        cursor.execute("PRAGMA foreign_keys = ON")
+        cursor.execute("PRAGMA synchronous = NORMAL")  # a commit outlives the process, with no sync
+
+
+def lock_name(connection: sa.Connection, name: str) -> None:
+    """Exclude other transactions that lock this name. SQLite's writers already run in turn."""
+    if connection.dialect.name == "postgresql":
+        key = _LOCK_SPACE << 32 | zlib.crc32(name.encode())
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(key)))
+
+
+def upsert(
+    dialect: str, table: sa.Table, where: str | None = None
+) -> postgresql.Insert | sqlite.Insert:
+    """An insert that replaces the row with the same primary key, if `where` holds."""
+    insert = postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
+    return insert.on_conflict_do_update(
+        index_elements=list(table.primary_key),
+        set_={each.name: insert.excluded[each.name] for each in table.c if not each.primary_key},
+        where=None if where is None else sa.text(where),
+    )

@@ -1,0 +1,13 @@
+"""What the store raises. Each message is one line, fit for a user, and holds no password."""
+
+
+class OpenError(Exception):
+    """The database cannot be used as it was named."""
+
+
+class UnavailableError(Exception):
+    """The database is away, locked or full. Trying again later may work."""
+
+
+class ConflictError(Exception):
+    """A batch contradicts what its stream said before."""

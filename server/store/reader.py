@@ -1,0 +1,133 @@
+"""Every query. One reader sees one moment of the database."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import msgspec
+import sqlalchemy as sa
+
+from rankwatch.protocol.facts import FACT_KINDS, FACT_TYPES, Fact
+from rankwatch.server.analysis.findings import Finding, Record
+from rankwatch.server.store.rows import Block, Job, StoredFact, Stream
+from rankwatch.server.store.schema import blocks, facts, findings, jobs, streams
+
+SomeFact = TypeVar("SomeFact", bound=Fact)
+
+_PAGE_BLOCKS = 64  # bounds what a scan holds in memory
+_FACT_DECODERS = {kind: msgspec.json.Decoder(each) for kind, each in FACT_TYPES.items()}
+_BLOCKS = sa.select(*blocks.c["position", "offset_us", "last_us", "events", "data"])
+_STREAMS = sa.select(*streams.c["stream", "host", "taken_us", "offset_us", "behind", "state"])
+_FACTS = sa.select(facts.c.kind, facts.c.body, facts.c.stream, streams.c.offset_us).join(
+    streams, sa.and_(streams.c.job_id == facts.c.job_id, streams.c.stream == facts.c.stream)
+)
+
+
+class Reader:
+    def __init__(self, connection: sa.Connection) -> None:
+        self._connection = connection
+
+    def latest_jobs(self) -> list[Job]:
+        """The latest attempt of each name, newest first."""
+        latest = sa.select(sa.func.max(jobs.c.id)).group_by(jobs.c.name)
+        return self._jobs(sa.select(jobs).where(jobs.c.id.in_(latest)).order_by(jobs.c.id.desc()))
+
+    def unsettled_jobs(self) -> list[Job]:
+        return self._jobs(sa.select(jobs).where(jobs.c.settled == sa.false()).order_by(jobs.c.id))
+
+    def job(self, name: str, attempt: int | None = None) -> Job | None:
+        query = sa.select(jobs).where(jobs.c.name == name).order_by(jobs.c.attempt.desc()).limit(1)
+        if attempt is not None:
+            query = query.where(jobs.c.attempt == attempt)
+        return next(iter(self._jobs(query)), None)
+
+    def job_by_id(self, job_id: int) -> Job:
+        return self._jobs(sa.select(jobs).where(jobs.c.id == job_id))[0]
+
+    def count_attempts(self, name: str) -> int:
+        return self._connection.scalar(sa.select(sa.func.count()).where(jobs.c.name == name)) or 0
+
+    def streams(self, job_id: int, after: int = 0) -> list[Stream]:
+        query = _STREAMS.where(streams.c.job_id == job_id, streams.c.position > after)
+        return [Stream(*row) for row in self._connection.execute(query.order_by(streams.c.stream))]
+
+    def dropped(self, job_id: int) -> dict[str, int]:
+        """Lost events by reason, without the reasons that lost none."""
+        total: Counter[str] = Counter()
+        query = sa.select(streams.c.dropped).where(streams.c.job_id == job_id)
+        for text in self._connection.scalars(query):
+            total.update(msgspec.json.decode(text))
+        return dict(+total)
+
+    def facts(self, job_id: int, after: int = 0) -> list[StoredFact[Fact]]:
+        """The facts written after a position, oldest first."""
+        query = _FACTS.where(facts.c.job_id == job_id, facts.c.position > after)
+        return self._facts(query.order_by(facts.c.position, facts.c.kind, facts.c.key))
+
+    def facts_of(self, job_id: int, fact_type: type[SomeFact]) -> list[StoredFact[SomeFact]]:
+        kind = FACT_KINDS[fact_type]
+        return self._facts(_FACTS.where(facts.c.job_id == job_id, facts.c.kind == kind))
+
+    def blocks(self, job_id: int, after: int = 0, rank: int | None = None) -> Iterator[Block]:
+        """The blocks after a position, in order, less those that cannot hold `rank`."""
+        query = _BLOCKS.where(blocks.c.job_id == job_id).order_by(blocks.c.position)
+        if rank is not None:
+            query = query.where(blocks.c.first_rank <= rank, blocks.c.last_rank >= rank)
+        while True:
+            page = self._page(query.where(blocks.c.position > after))
+            yield from page
+            if len(page) < _PAGE_BLOCKS:
+                return
+            after = page[-1].position
+
+    def blocks_between(self, job_id: int, start_us: int, end_us: int) -> Iterator[Block]:
+        """The blocks that overlap a stretch of time, latest first."""
+        query = _BLOCKS.where(
+            blocks.c.job_id == job_id, blocks.c.last_us >= start_us, blocks.c.first_us <= end_us
+        ).order_by(blocks.c.last_us.desc(), blocks.c.position.desc())
+        page = self._page(query)
+        yield from page
+        while len(page) == _PAGE_BLOCKS:
+            last = page[-1]
+            earlier = sa.or_(blocks.c.last_us < last.last_us, blocks.c.position < last.position)
+            page = self._page(query.where(blocks.c.last_us <= last.last_us, earlier))
+            yield from page
+
+    def tail_start(self, job_id: int, max_blocks: int, max_events: int) -> int:
+        """The position after which the latest blocks that fit both limits lie."""
+        query = sa.select(blocks.c.position, blocks.c.events).where(blocks.c.job_id == job_id)
+        rows = self._connection.execute(
+            query.order_by(blocks.c.position.desc()).limit(max_blocks + 1)
+        ).all()
+        total = 0
+        for index, (position, events) in enumerate(rows):
+            total += events
+            if total > max_events or index == max_blocks:
+                return int(position)
+        return 0
+
+    def records(self, job_id: int) -> list[Record]:
+        """A job's findings, in the order of its last verdict."""
+        query = sa.select(findings).where(findings.c.job_id == job_id)
+        return [
+            Record(
+                id=row.id,
+                finding=msgspec.json.decode(row.body, type=Finding),
+                opened_us=row.opened_us,
+                closed_us=row.closed_us,
+            )
+            for row in self._connection.execute(query.order_by(findings.c.place, findings.c.id))
+        ]
+
+    def _jobs(self, query: sa.Executable) -> list[Job]:
+        return [Job(*row) for row in self._connection.execute(query)]
+
+    def _facts(self, query: sa.Executable) -> list[StoredFact[Any]]:
+        return [
+            StoredFact(_FACT_DECODERS[kind].decode(body), stream, offset_us)
+            for kind, body, stream, offset_us in self._connection.execute(query)
+            if kind in _FACT_DECODERS
+        ]
+
+    def _page(self, query: Any) -> list[Block]:
+        return [Block(*row) for row in self._connection.execute(query.limit(_PAGE_BLOCKS))]

@@ -1,0 +1,66 @@
+"""What the store hands out. schema.py explains the fields."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from rankwatch.protocol.facts import Fact
+from rankwatch.server.analysis.findings import Status
+
+SomeFact = TypeVar("SomeFact", bound=Fact, covariant=True)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One attempt."""
+
+    id: int
+    name: str
+    attempt: int
+    launch: str
+    world_size: int
+    status: Status
+    note: str
+    summary: str | None
+    started_us: int
+    first_event_us: int
+    updated_us: int
+    position: int
+    judged_position: int
+    settled: bool
+
+
+@dataclass(frozen=True)
+class Stream:
+    stream: str
+    host: str
+    taken_us: int
+    offset_us: int
+    behind: bool
+    state: bytes
+
+    @property
+    def reported_us(self) -> int:
+        """When the state was read, on the server's clock."""
+        return self.taken_us + self.offset_us
+
+
+@dataclass(frozen=True)
+class StoredFact(Generic[SomeFact]):
+    fact: SomeFact  # with times as sent
+    stream: str
+    offset_us: int
+
+
+@dataclass(frozen=True)
+class Block:
+    position: int
+    offset_us: int
+    last_us: int
+    events: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Receipt:
+    attempt: int
+    new_stream: bool

@@ -1,0 +1,96 @@
+"""The tables. A change here needs a revision in migrations/; a test compares the two.
+
+Every key starts with the job, so that the tables can be sharded by it. Times are epoch
+microseconds on the server's clock, unless they are marked "as sent".
+"""
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+# One row an attempt.
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("attempt", sa.Integer, nullable=False),
+    sa.Column("launch", sa.Text, nullable=False),
+    sa.Column("world_size", sa.Integer, nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("note", sa.Text, nullable=False),
+    sa.Column("summary", sa.Text),  # of the top open finding
+    sa.Column("started_us", sa.BigInteger, nullable=False),
+    sa.Column("first_event_us", sa.BigInteger, nullable=False),
+    sa.Column("updated_us", sa.BigInteger, nullable=False),
+    # Counts writes. It rises under this row's lock, so positions become visible in order, and a
+    # reader that follows them misses nothing.
+    sa.Column("position", sa.BigInteger, nullable=False),
+    sa.Column("judged_position", sa.BigInteger, nullable=False),
+    sa.Column("settled", sa.Boolean, nullable=False),  # only new data can change the verdict
+    sa.UniqueConstraint("name", "attempt", name="jobs_by_name"),
+    sa.Index("jobs_by_settled", "settled"),
+    sqlite_autoincrement=True,
+)
+
+# One row an agent: its latest state.
+streams = sa.Table(
+    "streams",
+    metadata,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("stream", sa.Text, primary_key=True),
+    sa.Column("position", sa.BigInteger, nullable=False),
+    sa.Column("host", sa.Text, nullable=False),
+    sa.Column("ranks", sa.Text, nullable=False),  # all that ever joined, as in "0-7"
+    sa.Column("first_exit_us", sa.BigInteger),  # as sent
+    sa.Column("taken_us", sa.BigInteger, nullable=False),  # as sent
+    sa.Column("received_us", sa.BigInteger, nullable=False),
+    sa.Column("offset_us", sa.BigInteger, nullable=False),
+    sa.Column("offset_bound_us", sa.BigInteger, nullable=False),
+    sa.Column("behind", sa.Boolean, nullable=False),
+    sa.Column("dropped", sa.Text, nullable=False),  # JSON: events by reason
+    sa.Column("state", sa.LargeBinary, nullable=False),  # as sent
+)
+
+facts = sa.Table(
+    "facts",
+    metadata,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("kind", sa.Text, primary_key=True),
+    sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("position", sa.BigInteger, nullable=False),
+    sa.Column("stream", sa.Text, nullable=False),
+    sa.Column("taken_us", sa.BigInteger, nullable=False),  # as sent
+    sa.Column("body", sa.Text, nullable=False),  # JSON, with times as sent
+    sa.Index("facts_by_position", "job_id", "position"),
+)
+
+blocks = sa.Table(
+    "blocks",
+    metadata,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("position", sa.BigInteger, primary_key=True),
+    sa.Column("stream", sa.Text, nullable=False),
+    sa.Column("number", sa.BigInteger, nullable=False),
+    sa.Column("offset_us", sa.BigInteger, nullable=False),
+    sa.Column("first_us", sa.BigInteger, nullable=False),
+    sa.Column("last_us", sa.BigInteger, nullable=False),
+    sa.Column("first_rank", sa.Integer, nullable=False),
+    sa.Column("last_rank", sa.Integer, nullable=False),
+    sa.Column("events", sa.Integer, nullable=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),  # as sent
+    sa.UniqueConstraint("job_id", "stream", "number", name="blocks_by_number"),
+    sa.Index("blocks_by_time", "job_id", "last_us", "first_us"),
+)
+
+findings = sa.Table(
+    "findings",
+    metadata,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("place", sa.Integer, nullable=False),  # in the verdict; the root cause has 0
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("opened_us", sa.BigInteger, nullable=False),
+    sa.Column("closed_us", sa.BigInteger),
+    sa.Column("body", sa.Text, nullable=False),  # JSON
+)

@@ -1,0 +1,114 @@
+"""What a batch may say. All of it is checked before any is stored, so readers trust the store."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+from rankwatch.protocol.batch import Clock, HostState, Origin
+from rankwatch.protocol.blocks import FormatError, TooLargeError
+from rankwatch.protocol.facts import Fact, Group, RankFact
+from rankwatch.protocol.names import check_job_name, parse_ranks
+from rankwatch.protocol.tables import BACKLOG_TIMES, EVENT_TIMES, LOSS_REASONS, PULSE_TIMES, Table
+from rankwatch.protocol.vocabulary import MAX_WORLD_SIZE, NO_PEER
+
+# Sums of a few such numbers cannot overflow, and JavaScript holds each exactly.
+MAX_NUMBER = 1 << 52
+MAX_ID = (1 << 63) - 1
+MAX_NAME_CHARS = 255
+MAX_TEXT_CHARS = 4096
+MAX_ITEMS = 1024
+_LONG_TEXTS = {"traceback": 1 << 16, "members": 8 << 20}
+_WIDE_NUMBERS = ("id", "group", "duration_ns")
+
+
+def check_origin(origin: Origin) -> None:
+    try:
+        check_job_name(origin.job)
+    except ValueError as error:
+        raise FormatError(str(error)) from None
+    if not 1 <= origin.world_size <= MAX_WORLD_SIZE:
+        raise FormatError(f"world_size must be from 1 to {MAX_WORLD_SIZE}")
+    if not origin.stream:
+        raise FormatError("stream cannot be empty")
+    for name in ("stream", "host", "launch"):
+        _check_text(name, getattr(origin, name), MAX_NAME_CHARS)
+
+
+def check_clock(clock: Clock) -> None:
+    _check_value("clock", clock)
+    if clock.taken_us > clock.sent_us:  # it would outrank every later state of its stream
+        raise FormatError("taken_us cannot be later than sent_us")
+
+
+def check_fact(fact: Fact, world_size: int) -> None:
+    _check_value("fact", fact)
+    if isinstance(fact, RankFact) and not 0 <= fact.rank < world_size:
+        raise FormatError(f"a fact names rank {fact.rank} in a world of {world_size}")
+    if isinstance(fact, Group):
+        try:
+            last = parse_ranks(fact.members)[-1][-1]
+        except ValueError as error:
+            raise FormatError(f"a group's members: {error}") from None
+        if last >= world_size:
+            raise FormatError(f"a group has rank {last} in a world of {world_size}")
+
+
+def check_state(state: HostState, world_size: int) -> None:
+    pulses, lanes, backlog = state.pulses, state.lanes, state.backlog
+    for what, table in (("a pulse", pulses), ("a lane", lanes), ("a backlog", backlog)):
+        _check_columns(what, table, ["rank"], 0, world_size - 1)
+    if len(np.unique(pulses["rank"])) < len(pulses):
+        raise FormatError("a rank has two pulses")
+    _check_columns("a pulse", pulses, ["step", "operations", *LOSS_REASONS], 0, MAX_NUMBER)
+    _check_columns("a pulse", pulses, PULSE_TIMES, -MAX_NUMBER, MAX_NUMBER)
+    _check_columns("a lane", lanes, ["group"], 0, MAX_ID)
+    _check_columns("a lane", lanes, ["peer"], NO_PEER, world_size - 1)
+    _check_columns("a lane", lanes, ["entered", "started", "finished"], 0, MAX_NUMBER)
+    _check_columns("a backlog", backlog, ["site"], 0, MAX_ID)
+    _check_columns("a backlog", backlog, ["count", "rounds"], 0, MAX_NUMBER)
+    signed = ["first_operation", "last_operation", "steps", *BACKLOG_TIMES]
+    _check_columns("a backlog", backlog, signed, -MAX_NUMBER, MAX_NUMBER)
+    check_events(state.open, world_size)
+
+
+def check_events(events: Table, world_size: int) -> None:
+    _check_columns("an event", events, ["rank"], 0, world_size - 1)
+    _check_columns("an event", events, ["peer"], NO_PEER, world_size - 1)
+    _check_columns("an event", events, ["group", "site"], 0, MAX_ID)
+    _check_columns("an event", events, ["seq", "count", "bytes"], 0, MAX_NUMBER)
+    _check_columns("an event", events, EVENT_TIMES, -MAX_NUMBER, MAX_NUMBER)
+    if not events["enqueued_us"].all():
+        raise FormatError("an event has no enqueued_us")
+
+
+def _check_columns(what: str, table: Table, names: Iterable[str], low: int, high: int) -> None:
+    if len(table):
+        for name in names:
+            column = table[name]
+            if int(column.min()) < low or int(column.max()) > high:
+                raise FormatError(f"{what}'s {name} must be from {low} to {high}")
+
+
+def _check_value(name: str, value: object) -> None:
+    if isinstance(value, str):
+        _check_text(name, value, _LONG_TEXTS.get(name, MAX_TEXT_CHARS))
+    elif isinstance(value, int | float):
+        low, high = (0, MAX_ID) if name in _WIDE_NUMBERS else (-MAX_NUMBER, MAX_NUMBER)
+        if not low <= value <= high:
+            raise FormatError(f"{name} must be from {low} to {high}")
+    elif isinstance(value, list | dict):
+        if len(value) > MAX_ITEMS:
+            raise TooLargeError(f"{name} has more than {MAX_ITEMS} items")
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_value(name, item)
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            _check_value(field.name, getattr(value, field.name))
+
+
+def _check_text(name: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise TooLargeError(f"{name} is longer than {limit} characters")
+    if "\0" in text:  # the JSON decoder has already refused lone surrogates
+        raise FormatError(f"{name} holds a NUL character")
