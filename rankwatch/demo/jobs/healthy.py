@@ -11,7 +11,10 @@ from rankwatch.demo.jobs.steps import LONG_PAUSE_S, gathered, own_group, train
 
 def steady(rank: int) -> None:
     dist.init_process_group("gloo")
-    train(450)
+    for step in range(50, 451, 50):
+        train(50)
+        if rank == 0:
+            print(f"step {step}", flush=True)
     dist.destroy_process_group()
 
 

@@ -16,7 +16,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from rankwatch.demo.catalog import FAULT_MARK
 
@@ -55,7 +55,7 @@ def launch(script: Mapping[str, Any]) -> None:
             process.start()
             ranks.append(process)
         # Made after the forks, because it starts a thread.
-        store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+        store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
         succeeded = _supervise(ranks, lifeline=args.lifeline)
         del store
     finally:
