@@ -20,8 +20,9 @@ def activate(server: str | None, job: str | None, token: str | None) -> None:
         return
     under_run = "RANKWATCH_HOME" in os.environ
     try:
-        settings = Settings.resolve(*((None, None, None) if under_run else (server, job, token)))
-    except (TypeError, ValueError) as error:
+        given = (None, None, None) if under_run else (server, job, token)
+        settings = Settings.resolve(*(None if each is None else str(each) for each in given))
+    except ValueError as error:
         warn_once("settings", f"{error}. Training goes on, unobserved.")
         return
     first_call = session.settings is None

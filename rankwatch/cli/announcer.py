@@ -1,16 +1,13 @@
 """Says a job's findings in its own output, which is where people look first."""
 
 import contextlib
-import http.client
 import os
 import threading
 import time
 from typing import Any
-from urllib.parse import quote
 
-from rankwatch.cli.errors import UserError
 from rankwatch.cli.local_server import StartedServer
-from rankwatch.cli.remote import get_json
+from rankwatch.cli.remote import RemoteError, get_json, job_path
 from rankwatch.client.settings import Settings
 
 _PERIOD_S = 0.5
@@ -73,7 +70,7 @@ class Announcer:
         """Announce what is new. Returns the job's status, if the server knows this run."""
         self._check_server()
         settings = self._settings
-        path = f"/api/v1/jobs/{quote(settings.job, safe='')}/health"
+        path = job_path(settings.job, "health")
         try:
             health: Health = get_json(settings.server, path, settings.token, _REQUEST_LIMIT_S)
             if self._is_of_earlier_run(health):
@@ -84,7 +81,7 @@ class Announcer:
                     self._announced.add(key)
                     say(f"{finding['kind']}: {finding['summary']}\n  {finding['advice']}".rstrip())
             status = str(health["status"])
-        except (UserError, OSError, http.client.HTTPException, LookupError, TypeError):
+        except (RemoteError, LookupError, TypeError):
             return None
         self._latest = health
         return status

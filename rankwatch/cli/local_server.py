@@ -1,7 +1,5 @@
 """Finds the rankwatch server on a local port, or starts one there."""
 
-import http.client
-import json
 import os
 import socket
 import subprocess
@@ -11,6 +9,7 @@ from collections.abc import Mapping
 
 import rankwatch
 from rankwatch.cli.errors import UserError
+from rankwatch.cli.remote import RemoteError, get_json
 
 _HOST = "127.0.0.1"
 _PROBE_LIMIT_S = 10.0  # another run may have just bound the port, with its server still loading
@@ -79,12 +78,8 @@ def _listen(port: int) -> socket.socket | None:
 
 
 def _is_rankwatch(port: int) -> bool:
-    connection = http.client.HTTPConnection(_HOST, port, timeout=_PROBE_LIMIT_S)
     try:
-        connection.request("GET", "/healthz")
-        answer = json.loads(connection.getresponse().read(4096))
-    except (OSError, ValueError, http.client.HTTPException):
+        answer = get_json(f"http://{_HOST}:{port}", "/healthz", None, _PROBE_LIMIT_S)
+    except RemoteError:
         return False
-    finally:
-        connection.close()
-    return isinstance(answer, dict) and answer.get("service") == "rankwatch"
+    return bool(answer.get("service") == "rankwatch")

@@ -1,7 +1,6 @@
 """`rankwatch run`: run a command, and watch every Python process below it that joins a job."""
 
 import argparse
-import math
 import os
 import shlex
 import sys
@@ -11,7 +10,7 @@ from collections.abc import Mapping
 
 import rankwatch
 from rankwatch.cli.errors import UserError
-from rankwatch.cli.options import add_setting
+from rankwatch.cli.options import add_setting, port, seconds
 from rankwatch.protocol.endpoint import DEFAULT_PORT
 
 # A rank may have waited 0.7 s already, and we may add 2 s to an exit in all.
@@ -21,13 +20,19 @@ _SERVER_SETTINGS = ("hang_after", "startup_after", "db")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_setting(parser, "--server", type=str, default=None, help="the server's address")
-    add_setting(parser, "--job", type=str, default=None, help="the job's name")
-    add_setting(parser, "--token", type=str, default=None, help="the server's token")
+    parser.usage = "rankwatch run [OPTION...] -- COMMAND..."
+    add_setting(parser, "--server", metavar="URL", help="the server's address")
+    add_setting(
+        parser,
+        "--job",
+        metavar="NAME",
+        help="the job's name; else Slurm's, torchrun's or the script's",
+    )
+    add_setting(parser, "--token", help="the server's token")
     add_setting(
         parser,
         "--port",
-        type=_port,
+        type=port,
         default=DEFAULT_PORT,
         help="with no --server, the local port on which to find a server or start one",
     )
@@ -36,29 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--hang-after", "seconds without progress that make a hang"),
         ("--startup-after", "seconds that a rendezvous may take"),
     ):
-        add_setting(parser, flag, type=_seconds, default=None, help=f"{started} {meaning}")
-    add_setting(parser, "--db", type=str, default=None, help=f"{started} its file or database URL")
+        add_setting(parser, flag, type=seconds, metavar="SECONDS", help=f"{started} {meaning}")
+    add_setting(parser, "--db", metavar="PATH_OR_URL", help=f"{started} its file or database URL")
     parser.add_argument(
         "command_line",
         nargs=argparse.REMAINDER,
-        metavar="-- COMMAND...",
+        metavar="COMMAND",
         help="what to run, such as: torchrun --nproc-per-node 4 train.py",
     )
-
-
-def _port(text: str) -> int:
-    if not (text.isdecimal() and int(text) < 1 << 16):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
 def execute(args: argparse.Namespace) -> int:
