@@ -129,6 +129,7 @@ class JoinedRank(LaunchedRank):
         self.new_facts = [self.identity]
         self.lost_undelivered = self.ring.words[Word.LOST_SPOOL]
         self.connecting_since_us = 0
+        self._began_us = 0
         self._failures = np.zeros(0, tables.EVENT)
         self._take_notes(notes)
 
@@ -146,6 +147,9 @@ class JoinedRank(LaunchedRank):
         connecting = (open_events["op"] == Op.RENDEZVOUS) | (open_events["op"] == Op.CREATE_GROUP)
         self.connecting_since_us = int(min(open_events["enqueued_us"][connecting], default=0))
         pulse = self._pulse(progress_us)
+        for events in (open_events, finished[finished["op"] < FIRST_LIFECYCLE]):
+            self._began_us = int(events["enqueued_us"].max(initial=self._began_us))
+        pulse["began_us"] = self._began_us
         pulse["joined"] = True
         pulse["blind"] = words[Word.BLIND] != 0
         pulse["step"] = words[Word.STEP]

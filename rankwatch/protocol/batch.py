@@ -110,7 +110,7 @@ def split_batch(data: bytes) -> tuple[bytes, bytes, list[tuple[int, bytes]]]:
         raise FormatError(f"batch format {version} is unknown to this server; upgrade it")
     state_offset = _PREFIX.size + heading_bytes
     blocks_offset = offset = state_offset + state_bytes
-    blocks = []
+    blocks: list[tuple[int, bytes]] = []
     while offset + _BLOCK_PREFIX.size <= len(data):
         if len(blocks) == MAX_BATCH_BLOCKS:
             raise FormatError(f"a batch holds more than {MAX_BATCH_BLOCKS} blocks")

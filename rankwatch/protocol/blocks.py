@@ -48,7 +48,7 @@ def _calls_of(events: Table) -> Column:
 def encode_block(events: Table) -> bytes:
     """Compress 1 to MAX_EVENTS events, keeping their order. Sorted by rank they are smallest."""
     calls, call_index = np.unique(_calls_of(events), return_inverse=True)
-    columns = [call_index.astype(np.int64)]
+    columns: list[Column] = [call_index.astype(np.int64)]
     columns += [np.diff(events[name].astype(np.int64), prepend=0) for name in _DELTA_COLUMNS]
     for name in _LATER_TIMES:
         elapsed_us = events[name] - events["enqueued_us"]

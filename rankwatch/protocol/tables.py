@@ -46,14 +46,15 @@ PULSE = np.dtype(
         ("joined", "u1"),
         ("step", "<i8"),
         ("operations", "<i8"),
-        ("progress_us", "<i8"),
+        ("began_us", "<i8"),  # when it last entered an operation
+        ("progress_us", "<i8"),  # when it last entered or finished one
         ("worked_us", "<i8"),  # when it was last seen computing or doing I/O
         ("lost_hook", "<i8"),
         ("lost_ring", "<i8"),
         ("lost_spool", "<i8"),
     ]
 )
-PULSE_TIMES = ("progress_us", "worked_us")
+PULSE_TIMES = ("began_us", "progress_us", "worked_us")
 LOSS_REASONS = {"lost_hook": "not_recorded", "lost_ring": "ring_full", "lost_spool": "undelivered"}
 
 # A rank's frontier: the last sequence number that it entered, started and finished.
