@@ -1,0 +1,23 @@
+"""Finds what is wrong with a job. It is pure: no I/O, no clock and no framework.
+
+`analyze` turns a snapshot and a time into findings. `Judge` builds the snapshots from what agents
+report, and follows each finding over its life. docs/findings.md states the rules.
+"""
+
+from rankwatch.server.analysis.diagnosis import Diagnosis, analyze
+from rankwatch.server.analysis.findings import Finding, Kind, Limits, Record, Status, Verdict
+from rankwatch.server.analysis.judge import Judge
+from rankwatch.server.analysis.snapshot import Snapshot
+
+__all__ = [
+    "Diagnosis",
+    "Finding",
+    "Judge",
+    "Kind",
+    "Limits",
+    "Record",
+    "Snapshot",
+    "Status",
+    "Verdict",
+    "analyze",
+]

@@ -18,6 +18,9 @@ Kind = Literal[
 ]
 Status = Literal["starting", "healthy", "degraded", "hung", "failed", "finished", "unknown"]
 
+# A proof waits this long, so that a state caught halfway through a change is not taken for one.
+SETTLE_US = 1_000_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -31,6 +34,15 @@ class Limits:
     @property
     def startup_after_us(self) -> int:
         return round(self.startup_after_s * 1e6)
+
+    @property
+    def silent_after_us(self) -> int:
+        return max(self.hang_after_us, 5_000_000)
+
+    @property
+    def busy_until_us(self) -> int:
+        """A rank that works for this long while others wait counts as stalled after all."""
+        return 60 * self.hang_after_us
 
 
 @dataclass(frozen=True, kw_only=True)

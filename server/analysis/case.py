@@ -1,0 +1,51 @@
+"""One run of the analysis: what every rule is given, and what earlier rules have explained."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankwatch.protocol.tables import Column
+from rankwatch.server.analysis.arrays import NEVER
+from rankwatch.server.analysis.fates import sort_fates
+from rankwatch.server.analysis.findings import SETTLE_US, Finding, Limits
+from rankwatch.server.analysis.snapshot import Snapshot
+from rankwatch.server.analysis.waits import Waits
+
+
+@dataclass(frozen=True)
+class Fault:
+    finding: Finding
+    halts: bool = True  # false if the job goes on in spite of it
+
+
+class Case:
+    def __init__(self, snapshot: Snapshot, now_us: int, limits: Limits) -> None:
+        self.snapshot = snapshot
+        self.now_us = now_us
+        self.limits = limits
+        fates = self.fates = sort_fates(snapshot, now_us, limits)
+        waits = self.waits = Waits(snapshot, fates)
+        self.explained = np.zeros(waits.meetings.count, bool)  # meetings that are a fault's own
+        self.blamed = np.zeros(snapshot.world_size, bool)
+        self.crash_is_explained = False
+        self.is_undecided = False  # something is wrong, and the next reports will say what
+        self.notes: list[str] = []
+        self.all_exited = bool(fates.reported.any() and (fates.exited | ~fates.reported).all())
+
+        # Once the framework's timeout has ended a rank, there is nothing more to wait for.
+        gave_up = (fates.timed_out & fates.abnormal)[waits.row_rank]
+        waited_us = (waits.until_us - waits.since_us)[waits.row_meeting[gave_up]]
+        self.timed_out = bool(gave_up.any())
+        self.hang_after_us = min(limits.hang_after_us, int(waited_us.min(initial=NEVER)) // 2)
+        self.startup_after_us = min(limits.startup_after_us, int(waited_us.min(initial=NEVER)) // 2)
+
+    def has_settled(self, since_us: int, ranks: Column | slice = slice(None)) -> bool:
+        """Whether these ranks have all reported on what followed, or never will."""
+        fates = self.fates
+        live = (fates.reported & ~fates.exited & ~fates.silent)[ranks]
+        heard = (self.snapshot.taken_us[ranks] >= since_us + SETTLE_US // 2)[live].all()
+        return bool(
+            heard
+            and not self.snapshot.behind
+            and (self.all_exited or self.now_us - since_us >= SETTLE_US)
+        )

@@ -1,0 +1,165 @@
+"""Faults with nobody absent, and at a job's two ends: `transport`, `startup` and `shutdown`."""
+
+import numpy as np
+
+from rankwatch.protocol.tables import Column
+from rankwatch.protocol.vocabulary import Flag, Op, State
+from rankwatch.server.analysis import evidence, wording
+from rankwatch.server.analysis.arrays import listed, mask_of
+from rankwatch.server.analysis.case import Case, Fault
+from rankwatch.server.analysis.fates import error_in_flight
+from rankwatch.server.analysis.findings import Finding, Kind
+
+_RECENT_WORK_US = 5_000_000
+_MAX_RANKS_READ = 4096
+
+
+def network_evidence(case: Case, ranks: Column) -> evidence.Evidence:
+    """The settings that choose an address and an interface, and what each host's name means."""
+    known = case.snapshot.processes
+    processes = [known[rank] for rank in ranks[:_MAX_RANKS_READ].tolist() if rank in known]
+    settings = dict(processes[0].settings) if processes else {}
+    settings.pop("LOCAL_RANK", None)
+    addresses = {process.host: process.address for process in processes if process.address}
+    return {"settings": settings, "addresses": addresses}
+
+
+def find_transport_faults(case: Case) -> list[Fault]:
+    waits, fates = case.waits, case.fates
+    count = waits.meetings.count
+    after_us = np.where(waits.is_connecting, case.startup_after_us, case.hang_after_us)
+    stuck = waits.is_full & waits.is_attended & (waits.still_us >= after_us)
+    failed = fates.abnormal[waits.row_rank] & fates.victim[waits.row_rank]
+    if case.crash_is_explained:
+        stuck &= ~mask_of(waits.row_meeting[fates.abnormal[waits.row_rank]], count)
+    elif failed.any() and not stuck.any():
+        # Communication failed, and no rule has found a rank that caused it.
+        if not case.has_settled(fates.trouble_us):
+            case.is_undecided = True
+        elif not (fates.abnormal & ~fates.victim & (fates.ended_us <= fates.trouble_us)).any():
+            earliest = waits.row_meeting[failed][
+                np.argmin(waits.until_us[waits.row_meeting[failed]])
+            ]
+            stuck[earliest] = waits.is_connecting[earliest] or fates.reported.all()
+    stuck &= ~case.explained
+    kinds: list[tuple[Kind, Column]] = [
+        ("transport", stuck & ~waits.is_connecting),
+        ("startup", stuck & waits.is_connecting),
+    ]
+    return [_nobody_finishes(case, kind, meetings) for kind, meetings in kinds if meetings.any()]
+
+
+def _nobody_finishes(case: Case, kind: Kind, meetings: Column) -> Fault:
+    snapshot, waits = case.snapshot, case.waits
+    candidates = np.flatnonzero(meetings)
+    meeting = int(candidates[np.argmin(waits.since_us[candidates])])
+    waiting, hops = waits.behind(meetings=meetings)
+    stuck_us = int(waits.still_us[meeting])
+    inside = waits.waiters(meeting)
+    proof = evidence.of_hang(waits, [], waiting, hops, stuck_us) | network_evidence(case, inside)
+    where = evidence.place_phrase(waits, meeting, with_site=True)
+    summary = (
+        f"every member entered {where}, but it has not finished in {wording.duration(stuck_us)}"
+    )
+    if len(victims := inside[case.fates.victim[inside]]):
+        first = int(victims[np.argmin(case.fates.ended_us[victims])])
+        error, connection = error_in_flight(snapshot, first), snapshot.failed_connections.get(first)
+        message = error.message if error else connection.error if connection else ""
+        summary = f"on {wording.ranks_phrase(victims)}, {where} failed"
+        summary += f" ({wording.first_line(message)})" * bool(message)
+        proof["ranks"] = evidence.describe_ranks(snapshot, [first])
+    advice = "No rank is to blame. Check the network between the hosts, and GLOO_SOCKET_IFNAME."
+    if evidence.call_at(waits, meeting)["flags"] & Flag.DEVICE:
+        advice = (
+            "No rank is to blame. Run with NCCL_DEBUG=INFO, check NCCL_SOCKET_IFNAME and the "
+            "fabric, and try NCCL_P2P_DISABLE=1 to rule out ACS and the IOMMU."
+        )
+    elif kind == "startup":
+        advice = (
+            "Check that every host reaches MASTER_ADDR and MASTER_PORT, that the port is free, and "
+            "that GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME names an interface that all can reach."
+        )
+    loopback = sorted(
+        host
+        for host, address in proof["addresses"].items()
+        if address.startswith(("127.", "unresolved"))
+    )
+    if loopback and len(set(snapshot.hosts)) > 1 and "GLOO_SOCKET_IFNAME" not in proof["settings"]:
+        advice = f"Gloo advertises loopback on {wording.join(loopback[:3])}, where the host's name has no other address. Set GLOO_SOCKET_IFNAME."
+    finding = Finding(
+        kind=kind,
+        culprits=[],
+        waiting=listed(waiting),
+        summary=wording.sentence(summary),
+        advice=advice,
+        evidence=proof,
+        **evidence.place(waits, meeting),
+    )
+    return Fault(finding)
+
+
+def find_shutdown_faults(case: Case) -> list[Fault]:
+    snapshot, fates = case.snapshot, case.fates
+    events, pulses = snapshot.open, snapshot.pulses
+    live = fates.reported & ~fates.exited & ~fates.silent & ~fates.abnormal & ~case.blamed
+    destroying = (events["op"] == Op.DESTROY_GROUP) & (events["state"] != State.FAILED)
+    rows = np.flatnonzero(destroying & (snapshot.open_slot >= 0))
+    rows = rows[live[events["rank"][rows]]]
+    age_us = snapshot.taken_us[events["rank"][rows]] - events["enqueued_us"][rows]
+    if (age_us >= case.limits.hang_after_us).any():
+        return [_stuck_teardown(case, rows, int(rows[np.argmax(age_us)]), int(age_us.max()))]
+    # Exit handlers may upload for a while, so a process that lingers gets the longer limit.
+    idle = live & fates.left & (snapshot.taken_us - pulses["worked_us"] > _RECENT_WORK_US)
+    age_us = snapshot.taken_us - np.where(idle, fates.ended_us, snapshot.taken_us)
+    lingering = age_us >= case.limits.startup_after_us
+    if not lingering.any() or (live & ~fates.left).any():
+        return []
+    ranks = listed(lingering)
+    summary = f"the script ended {wording.duration(age_us.max())} ago, but {wording.subject(ranks, 'has', 'have')} not exited"
+    finding = Finding(
+        kind="shutdown",
+        culprits=ranks if len(ranks) < snapshot.world_size else [],
+        summary=wording.sentence(summary),
+        advice="Look for a thread that is no daemon, a blocked exit handler, or a collective that never finished.",
+        evidence={
+            "stuck_s": int(age_us.max() // 1_000_000),
+            "ranks": evidence.describe_ranks(snapshot, ranks),
+        },
+    )
+    return [Fault(finding)]
+
+
+def _stuck_teardown(case: Case, rows: Column, oldest: int, stuck_us: int) -> Fault:
+    snapshot, fates = case.snapshot, case.fates
+    groups = snapshot.groups
+    group = int(groups.slot_group[snapshot.open_slot[oldest]])
+    inside = np.unique(snapshot.open["rank"][rows])
+    members = groups.members(group)
+    absent = members[~snapshot.frontier.destroyed[groups.slots(group)] & fates.reported[members]]
+    absent = np.setdiff1d(absent[~fates.silent[absent]], inside)
+    summary = (
+        f"{wording.subject(inside, 'has', 'have')} been in destroy_process_group"
+        f"{wording.at(snapshot.site(snapshot.open['site'][oldest]))} for {wording.duration(stuck_us)}"
+    )
+    advice = (
+        "Wait for every handle, and free any CUDA graphs that use the group, before destroying it."
+    )
+    if len(absent):
+        summary += f", and {wording.subject(absent, 'has', 'have')} not called it"
+        advice = "Call destroy_process_group on every rank, after its last collective."
+    finding = Finding(
+        kind="shutdown",
+        culprits=absent.tolist(),
+        waiting=inside.tolist(),
+        group=groups.name(group),
+        op="destroy_group",
+        summary=wording.sentence(summary),
+        advice=advice,
+        evidence={
+            "stuck_s": stuck_us // 1_000_000,
+            "ranks": evidence.describe_ranks(
+                snapshot, (absent if len(absent) else inside).tolist()
+            ),
+        },
+    )
+    return Fault(finding)

@@ -1,0 +1,116 @@
+"""`deadlock`: the waits form a cycle."""
+
+import numpy as np
+
+from rankwatch.protocol.tables import Column
+from rankwatch.server.analysis import evidence, wording
+from rankwatch.server.analysis.arrays import listed, mask_of
+from rankwatch.server.analysis.case import Case, Fault
+from rankwatch.server.analysis.findings import SETTLE_US, Finding
+from rankwatch.server.analysis.meetings import are_point_to_point
+from rankwatch.server.analysis.waits import Waits
+
+_MAX_PAIRS_WITH_WITNESSES = 32
+
+
+def find_deadlocks(case: Case) -> list[Fault]:
+    waits, size = case.waits, case.snapshot.world_size
+    # A wait that we only infer, such as DDP's, proves nothing until it has lasted.
+    age_us = (waits.until_us - waits.since_us)[waits.row_meeting]
+    rows = (waits.row_is_certain | (age_us >= case.hang_after_us)) & ~case.explained[
+        waits.row_meeting
+    ]
+    lasting = waits.lack_us >= min(SETTLE_US, case.hang_after_us)
+    lacks = (lasting | case.timed_out) & waits.blocked[waits.lack_rank]
+    if not lacks.any():
+        return []
+    cycle = waits.graph_of(rows, lacks).on_cycles()
+    ranks, meetings = cycle[:size], cycle[size:]
+    if not ranks.any():
+        return []
+    # Ranks that are still on their way to the cycle may change which side is the majority.
+    arriving = meetings[waits.lack_meeting] & ~waits.blocked[waits.lack_rank]
+    stuck_us = int(
+        waits.lack_us[lacks & meetings[waits.lack_meeting] & ranks[waits.lack_rank]].min()
+    )
+    case.explained |= meetings
+    case.crash_is_explained = True
+    if (waits.lack_us[arriving] < SETTLE_US).any() and stuck_us < case.hang_after_us:
+        return []
+
+    culprits = _out_of_order(waits, ranks, meetings) or listed(ranks)
+    waiting, hops = waits.behind(meetings=meetings)
+    waiting[culprits] = False
+    own = int(waits.row_meeting[(waits.row_rank == culprits[0]) & meetings[waits.row_meeting]][0])
+    awaited = waits.lacks(own)
+    other_rank = awaited[ranks[awaited]][0]
+    other = int(waits.row_meeting[(waits.row_rank == other_rank) & meetings[waits.row_meeting]][0])
+    summary = (
+        f"{wording.ranks_phrase(listed(ranks))} wait in a cycle: rank {culprits[0]} is in "
+        f"{evidence.place_phrase(waits, own, with_site=True)} and needs rank {other_rank}, which "
+        f"is in {evidence.place_phrase(waits, other, with_site=True)}"
+    )
+    advice = "Ranks that share groups must use them in the same order."
+    if len(culprits) < ranks.sum():
+        advice += " " + wording.sentence(
+            f"{wording.subject(culprits, 'is', 'are')} out of order with the rest"
+        )
+    if are_point_to_point(waits.op[meetings]).all():
+        advice = "Let one side receive first, or issue the pair together with batch_isend_irecv. Check the peers and tags too."
+    return [
+        Fault(
+            Finding(
+                kind="deadlock",
+                culprits=culprits,
+                waiting=listed(waiting),
+                summary=wording.sentence(summary),
+                advice=advice,
+                evidence=evidence.of_hang(waits, culprits, waiting, hops, stuck_us),
+                **evidence.place(waits, own),
+            )
+        )
+    ]
+
+
+def _out_of_order(waits: Waits, ranks: Column, meetings: Column) -> list[int]:
+    """The ranks that wait at one meeting although most would have gone to another one first."""
+    count = waits.meetings.count
+    rows = ranks[waits.row_rank] & meetings[waits.row_meeting]
+    waits_at = np.full(waits.size, -1)
+    waits_at[waits.row_rank[rows]] = waits.row_meeting[rows]
+    lacks = ranks[waits.lack_rank] & meetings[waits.lack_meeting]
+    rank = waits.lack_rank[lacks]
+    pairs, pair_of_lack = np.unique(
+        waits_at[rank] * count + waits.lack_meeting[lacks], return_inverse=True
+    )
+    here, there = np.divmod(pairs, count)
+    crowd = np.bincount(waits.row_meeting, minlength=count)
+    lead = crowd[there] - crowd[here]
+    for index in range(min(len(pairs), _MAX_PAIRS_WITH_WITNESSES)):
+        lead[index] += 2 * _witnesses(waits, here[index], there[index])
+        lead[index] -= 2 * _witnesses(waits, there[index], here[index])
+    return listed(mask_of(rank[lead[pair_of_lack] > 0], waits.size))
+
+
+def _witnesses(waits: Waits, here: int, there: int) -> int:
+    """How many who wait here have already done the counterpart of `there`, in their own group.
+
+    Where a rank waits is not enough: one that skips its tensor-parallel collective finds the
+    majority beside it in the next one. Those ranks did theirs first, so they vote for `there`.
+    """
+    if are_point_to_point(waits.op[there]) or waits.is_connecting[there]:
+        return 0
+    groups, entered = waits.snapshot.groups, waits.snapshot.frontier.entered
+    group, seq = waits.group[there], waits.seq[there]
+    members = mask_of(groups.members(group), waits.size)
+    overlapping = mask_of(groups.slot_group[members[groups.slot_rank]], len(groups.sizes))
+    siblings = (groups.sizes == groups.sizes[group]) & ~overlapping
+    voters = mask_of(waits.waiters(here), waits.size) & ~members
+    slots = np.flatnonzero(voters[groups.slot_rank] & siblings[groups.slot_group])
+    # Of a voter's several groups of that size, the counterpart is the one created nearest.
+    distance = np.abs(
+        groups.creation_order[groups.slot_group[slots]] - groups.creation_order[group]
+    )
+    slots = slots[np.argsort(distance, kind="stable")]
+    _, nearest = np.unique(groups.slot_rank[slots], return_index=True)
+    return int((entered[slots[nearest]] >= seq).sum())

@@ -1,0 +1,118 @@
+"""Runs the rules in order of precedence: a snapshot and a time go in, findings come out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankwatch.protocol.tables import Column
+from rankwatch.protocol.vocabulary import Op, State
+from rankwatch.server.analysis import wording
+from rankwatch.server.analysis.absences import find_absences
+from rankwatch.server.analysis.arrays import NEVER, listed
+from rankwatch.server.analysis.case import Case, Fault
+from rankwatch.server.analysis.connections import find_shutdown_faults, find_transport_faults
+from rankwatch.server.analysis.deadlocks import find_deadlocks
+from rankwatch.server.analysis.departures import find_departures
+from rankwatch.server.analysis.findings import Finding, Limits, Status
+from rankwatch.server.analysis.leaks import find_leaks
+from rankwatch.server.analysis.mismatches import find_mismatches
+from rankwatch.server.analysis.snapshot import Snapshot
+from rankwatch.server.analysis.stragglers import find_stragglers
+
+_RULES = (
+    find_mismatches,
+    find_departures,
+    find_deadlocks,
+    find_absences,
+    find_transport_faults,
+    find_shutdown_faults,
+    find_stragglers,
+    find_leaks,
+)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    faults: list[Fault]  # the root cause first
+    quiet_status: Status  # what the job's status is, leaving the faults aside
+    note: str  # what the data cannot show
+    is_failing: bool  # a rank has ended badly, so what hung it can no longer recover
+    ended: bool
+    silent: Column  # by rank
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [fault.finding for fault in self.faults]
+
+    @property
+    def status(self) -> Status:
+        return self.status_with(self.faults)
+
+    def status_with(self, faults: list[Fault]) -> Status:
+        if any(fault.halts for fault in faults):
+            died = any(fault.finding.kind == "dead_rank" for fault in faults)
+            return "failed" if died or self.is_failing or self.ended else "hung"
+        return "degraded" if faults and self.quiet_status == "healthy" else self.quiet_status
+
+
+def analyze(snapshot: Snapshot, now_us: int, limits: Limits) -> Diagnosis:
+    case = Case(snapshot, now_us, limits)
+    faults: list[Fault] = []
+    for rule in _RULES:
+        found = rule(case)
+        for fault in found:
+            case.crash_is_explained |= fault.halts
+            if fault.halts:
+                case.blamed[fault.finding.culprits + fault.finding.waiting] = True
+        faults += found
+    faults.sort(key=lambda fault: not fault.halts)
+    ended = case.all_exited and not snapshot.behind
+    return Diagnosis(
+        faults=faults,
+        quiet_status=_quiet_status(case, ended),
+        note=" ".join(case.notes + _limits_of_the_data(case, faults)),
+        is_failing=bool(case.fates.abnormal.any()),
+        ended=ended and not case.is_undecided,
+        silent=case.fates.silent,
+    )
+
+
+def _quiet_status(case: Case, ended: bool) -> Status:
+    snapshot, fates = case.snapshot, case.fates
+    if case.is_undecided:
+        return "unknown"
+    if ended:
+        return "failed" if fates.abnormal.any() else "finished"
+    if fates.silent.any() or fates.abnormal.any():
+        return "unknown"
+    events = snapshot.open
+    connecting = np.isin(events["op"], (Op.RENDEZVOUS, Op.CREATE_GROUP)) & (
+        events["state"] != State.FAILED
+    )
+    has_communicated = (snapshot.frontier.entered > 0).any() or len(snapshot.frontier.peer_lanes)
+    if not fates.reported.any() or (not has_communicated and connecting.any()):
+        return "starting"
+    return "unknown" if case.waits.unclear[fates.reported].all() else "healthy"
+
+
+def _limits_of_the_data(case: Case, faults: list[Fault]) -> list[str]:
+    snapshot, fates = case.snapshot, case.fates
+    notes = []
+    if case.is_undecided and not case.notes:
+        notes.append("A rank has ended or failed; the next reports will show why.")
+    elif fates.abnormal.any() and not any(fault.halts for fault in faults):
+        first = int(np.argmin(np.where(fates.abnormal, fates.ended_us, NEVER)))
+        notes.append(
+            f"No rank is to blame for the end: the job seems to have been stopped from outside, rank {first} first."
+        )
+    if (blind := snapshot.pulses["blind"] != 0).any():
+        notes.append(
+            f"Not every operation of {wording.ranks_phrase(listed(blind))} is recorded, so a hang there can be missed."
+        )
+    if not fates.reported.all() and (snapshot.frontier.finished > 0).any():
+        notes.append(
+            wording.sentence(
+                f"{wording.subject(np.flatnonzero(~fates.reported), 'does', 'do')} not report"
+            )
+        )
+    return notes

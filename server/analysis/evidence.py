@@ -1,0 +1,175 @@
+"""What a person needs to fix a fault without logging in to a node, as plain JSON values."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from rankwatch.protocol.facts import Stack
+from rankwatch.protocol.tables import Column, Table
+from rankwatch.protocol.vocabulary import NO_PEER, Activity, Dtype, Op, Reduction, State
+from rankwatch.server.analysis import wording
+from rankwatch.server.analysis.arrays import listed
+from rankwatch.server.analysis.fates import error_in_flight
+from rankwatch.server.analysis.snapshot import Snapshot
+from rankwatch.server.analysis.waits import Waits
+
+Evidence = dict[str, Any]
+
+_MAX_RANKS = 16
+_MAX_LINKS = 16
+_MAX_STACKS = 8
+_MAX_STACKS_COMPARED = 8192
+_ACTIVITIES: dict[int, str] = {
+    Activity.ASLEEP: "asleep",
+    Activity.STOPPED: "stopped",
+    Activity.HOLDING_GIL: "holding the GIL",
+    Activity.COMPUTING: "computing",
+    Activity.DOING_IO: "doing I/O",
+    Activity.ENDED: "ended",
+}
+
+
+def activity_phrase(code: int) -> str:
+    return _ACTIVITIES.get(int(code), "alive")
+
+
+def state_of(snapshot: Snapshot, rank: int) -> str:
+    ending = snapshot.endings.get(rank)
+    if not snapshot.taken_us[rank]:
+        return "never reported"
+    if ending is not None and ending.error is not None:
+        return f"raised {ending.error.type}"
+    if ending is not None and ending.signal is not None:
+        return f"killed by {wording.signal_name(ending.signal)}"
+    if ending is not None and ending.exited_us and ending.code is not None:
+        return f"exited with status {ending.code}"
+    return activity_phrase(snapshot.pulses["activity"][rank])
+
+
+def present_stack(snapshot: Snapshot, rank: int) -> Stack | None:
+    """Its stack, unless it has communicated since."""
+    stack = snapshot.stacks.get(rank)
+    if stack is None:
+        return None
+    is_present = stack.taken_us + snapshot.offset_us[rank] >= snapshot.pulses["progress_us"][rank]
+    return stack if is_present else None
+
+
+def site_of(snapshot: Snapshot, rank: int) -> str | None:
+    """The line to blame: where it raised or exited, else where it is now."""
+    ending = snapshot.endings.get(rank)
+    if ending is not None and (site := ending.error.site if ending.error else ending.exit_site):
+        return site
+    if (stack := present_stack(snapshot, rank)) and stack.site:
+        return stack.site
+    held = snapshot.open["site"][snapshot.open["rank"] == rank]
+    return snapshot.site(held[0]) if len(held) else None
+
+
+def describe_ranks(snapshot: Snapshot, ranks: list[int]) -> list[Evidence]:
+    described = []
+    for rank in ranks[:_MAX_RANKS]:
+        process, stack = snapshot.processes.get(rank), present_stack(snapshot, rank)
+        error = error_in_flight(snapshot, rank)
+        described.append(
+            {
+                "rank": rank,
+                "host": snapshot.hosts[snapshot.host[rank]] if snapshot.taken_us[rank] else None,
+                "pid": process.pid if process else None,
+                "state": state_of(snapshot, rank),
+                "site": site_of(snapshot, rank),
+                "step": int(snapshot.pulses["step"][rank]),
+                "stack": stack.frames if stack else [],
+                "stack_source": stack.source if stack else None,
+                "error": asdict(error) if error else None,
+            }
+        )
+    return described
+
+
+def describe_call(snapshot: Snapshot, calls: Table, group: str) -> Evidence:
+    """One side of a difference: ranks that made the same call."""
+    call = calls[0]
+    return {
+        "ranks": np.unique(calls["rank"]).tolist(),
+        "op": wording.word(Op, call["op"]),
+        "group": group,
+        "seq": int(call["seq"]) or None,
+        "dtype": wording.word(Dtype, call["dtype"]) if call["dtype"] else None,
+        "count": int(call["count"]),
+        "shape": wording.shape_of(call),
+        "reduction": wording.word(Reduction, call["reduction"]) if call["reduction"] else None,
+        "peer": None if call["peer"] == NO_PEER else int(call["peer"]),
+        "site": snapshot.site(call["site"]),
+    }
+
+
+def call_at(waits: Waits, meeting: int) -> np.void:
+    call: np.void = waits.snapshot.open[waits.meetings.first_row[meeting]]
+    return call
+
+
+def place(waits: Waits, meeting: int) -> dict[str, Any]:
+    """A finding's `group`, `seq` and `op`."""
+    return {
+        "group": waits.snapshot.groups.name(waits.group[meeting]),
+        "seq": int(waits.seq[meeting]) or None,
+        "op": wording.word(Op, waits.op[meeting]),
+    }
+
+
+def place_phrase(waits: Waits, meeting: int, *, with_site: bool = False) -> str:
+    call = call_at(waits, meeting)
+    text = wording.operation(call, waits.snapshot.groups.name(waits.group[meeting]))
+    return text + wording.at(waits.snapshot.site(call["site"])) * with_site
+
+
+def of_hang(
+    waits: Waits, culprits: list[int], waiting: Column, hops: Column, stuck_us: int
+) -> Evidence:
+    """The evidence that every hang has. `hops` gives each meeting's distance from the cause."""
+    snapshot = waits.snapshot
+    involved = np.flatnonzero((hops >= 0) & waits.is_attended)
+    nearest = involved[np.argsort(hops[involved], kind="stable")[:_MAX_LINKS]]
+    chain = [
+        {
+            "ranks": waits.waiters(meeting).tolist(),
+            **place(waits, meeting),
+            "site": snapshot.site(call_at(waits, meeting)["site"]),
+            "waits_for": waits.lacks(meeting).tolist(),
+        }
+        for meeting in nearest
+    ]
+    evidence: Evidence = {
+        "stuck_s": max(0, int(stuck_us // 1_000_000)),
+        "ranks": describe_ranks(snapshot, culprits),
+        "chain": chain,
+        "stacks": _identical_stacks(snapshot, culprits + listed(waiting)[:_MAX_STACKS_COMPARED]),
+    }
+    if (left_us := _until_timeout_us(waits, hops >= 0)) is not None:
+        evidence["timeout_in_s"] = max(0, int(left_us // 1_000_000))
+    return evidence
+
+
+def _identical_stacks(snapshot: Snapshot, ranks: list[int]) -> list[Evidence]:
+    alike: dict[tuple[str, ...], Evidence] = {}
+    for rank in sorted(snapshot.stacks.keys() & ranks):
+        if stack := present_stack(snapshot, rank):
+            entry = {"ranks": [], "site": stack.site, "frames": stack.frames}
+            alike.setdefault(tuple(stack.frames), entry)["ranks"].append(rank)
+    return sorted(alike.values(), key=lambda entry: len(entry["ranks"]))[:_MAX_STACKS]
+
+
+def _until_timeout_us(waits: Waits, meetings: Column) -> float | None:
+    """How long until the framework gives up on the first of these meetings."""
+    snapshot = waits.snapshot
+    running = (snapshot.open["state"][waits.rows] != State.FAILED) & ~waits.fates.exited[
+        waits.row_rank
+    ]
+    live = np.zeros_like(meetings)
+    live[waits.row_meeting[running]] = True
+    chosen = np.flatnonzero(meetings & live)
+    timeout_us = snapshot.groups.timeouts_us[waits.group[chosen]]
+    left_us = float((timeout_us - (waits.until_us - waits.since_us)[chosen]).min(initial=np.inf))
+    return left_us if np.isfinite(left_us) else None

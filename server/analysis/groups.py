@@ -1,0 +1,60 @@
+"""A job's groups, numbered from 0, with all their members laid end to end in "slots"."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from rankwatch.protocol.facts import Group
+from rankwatch.protocol.names import parse_ranks
+from rankwatch.protocol.tables import Column
+from rankwatch.server.analysis.arrays import lookup
+
+# PyTorch numbers groups in order of creation, so all ranks must mean the same by a number.
+_COUNTED_NAME = re.compile(r"([0-9]{1,9})(@[0-9]+)?")
+
+
+class Groups:
+    def __init__(self, facts: Iterable[Group], world_size: int) -> None:
+        self.facts = sorted(facts, key=lambda fact: fact.id)
+        self.ids = np.array([fact.id for fact in self.facts], np.int64)
+        members = [_members(fact, world_size) for fact in self.facts]
+        self.sizes = np.array([len(each) for each in members], np.int64)
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.slot_rank = np.concatenate([np.zeros(0, np.int64), *members])
+        self.slot_group = np.repeat(np.arange(len(members)), self.sizes)
+        self.timeouts_us = np.array([fact.timeout_s * 1e6 or np.inf for fact in self.facts])
+        self._world_size = world_size
+        self._slot_keys = self.slot_group * world_size + self.slot_rank
+        matches = [_COUNTED_NAME.fullmatch(fact.name) for fact in self.facts]
+        self.creation_order = np.array([int(match[1]) if match else 0 for match in matches])
+        by_name: dict[str, list[int]] = {}
+        for index, (fact, match) in enumerate(zip(self.facts, matches, strict=True)):
+            if match and fact.site:  # one that we did not see created may be a split's share
+                by_name.setdefault(fact.name, []).append(index)
+        self.clashes = [indices for indices in by_name.values() if len(indices) > 1]
+
+    def index_of(self, ids: Column) -> Column:
+        return lookup(self.ids, ids)
+
+    def slot_of(self, group: Column, rank: Column) -> Column:
+        """-1 where the group is unknown or the rank is no member."""
+        keys = np.where((group >= 0) & (rank >= 0), group * self._world_size + rank, -1)
+        return lookup(self._slot_keys, keys)
+
+    def slots(self, group: int) -> slice:
+        return slice(int(self.starts[group]), int(self.starts[group] + self.sizes[group]))
+
+    def members(self, group: int) -> Column:
+        return self.slot_rank[self.slots(group)]
+
+    def name(self, group: int) -> str:
+        return self.facts[group].name
+
+
+def _members(fact: Group, world_size: int) -> Column:
+    parts = [
+        np.arange(run.start, min(run.stop, world_size), run.step)
+        for run in parse_ranks(fact.members)
+    ]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -1,0 +1,108 @@
+"""`leak`: what a call site makes is never released, and its number grows."""
+
+import numpy as np
+
+from rankwatch.protocol.tables import Column, Table
+from rankwatch.protocol.vocabulary import Held
+from rankwatch.server.analysis import wording
+from rankwatch.server.analysis.case import Case, Fault
+from rankwatch.server.analysis.findings import Finding
+
+_MIN_COUNT = 16
+_MIN_ROUNDS = 5
+_MIN_STEPS = 5
+_MAX_SITES = 8
+_WAIT = "Keep the handle that async_op=True, isend or irecv returns, and call wait() on it."
+# For each kind: how long it must have grown, what it is, and the advice.
+_KINDS: dict[int, tuple[int, str, str]] = {
+    Held.DROPPED_WORK: (
+        2_000_000,
+        "handles dropped without a wait",
+        f"{_WAIT} Until then the result may not be ready.",
+    ),
+    Held.UNWAITED_WORK: (
+        5_000_000,
+        "handles never waited on",
+        f"{_WAIT} Each one keeps its tensors alive.",
+    ),
+    Held.GROUP: (
+        10_000_000,
+        "groups never destroyed",
+        "Create each group once and use it again, or call destroy_process_group(group) when done.",
+    ),
+    Held.CUDA_EVENT: (
+        5_000_000,
+        "CUDA events never released",
+        "Release each event once it has been read.",
+    ),
+}
+
+
+def find_leaks(case: Case) -> list[Fault]:
+    backlog = case.snapshot.backlog
+    rows = backlog.compress((backlog["count"] >= _MIN_COUNT) & (backlog["rounds"] >= _MIN_ROUNDS))
+    if not len(rows):
+        return []
+    leaking = np.zeros(len(rows), bool)
+    for kind, (after_us, _, _) in _KINDS.items():
+        leaking |= (rows["kind"] == kind) & _grows(case, rows, kind, after_us)
+    faults = []
+    work = np.isin(rows["kind"], (Held.DROPPED_WORK, Held.UNWAITED_WORK))
+    for family in (work, rows["kind"] == Held.GROUP, rows["kind"] == Held.CUDA_EVENT):
+        if (leaking & family).any():
+            # Ranks in step with a leaking one cross the limits a moment later; name them now.
+            same_site = np.isin(rows["site"], rows["site"][leaking & family])
+            faults.append(_leak(case, rows.compress(family & same_site)))
+    return faults
+
+
+def _grows(case: Case, rows: Table, kind: int, after_us: int) -> Column:
+    rank, pulses = rows["rank"], case.snapshot.pulses
+    span_us = rows["last_us"] - rows["first_us"]
+    lasting = span_us >= after_us
+    if kind == Held.GROUP:  # start-up may be slow, but it takes no optimizer steps
+        lasting |= rows["steps"] >= _MIN_STEPS
+    # It still grows unless the rank has since done several rounds' worth of other operations.
+    stride = (rows["last_operation"] - rows["first_operation"]) / rows["rounds"]
+    going_on = pulses["operations"][rank] - rows["last_operation"] <= 4 * stride + 4
+    # Dropped handles stay dropped. What is held may be a window that has stopped growing.
+    ended = case.fates.ended_us[rank] <= case.now_us
+    growing: Column = (lasting & (going_on | (kind == Held.DROPPED_WORK))) | (ended & going_on)
+    return growing
+
+
+def _leak(case: Case, rows: Table) -> Fault:
+    snapshot = case.snapshot
+    leaks = []
+    remaining = rows
+    while len(remaining) and len(leaks) < _MAX_SITES:
+        worst = remaining[np.argmax(remaining["count"])]
+        alike = remaining["site"] == worst["site"]
+        minutes = max(int(worst["last_us"] - worst["first_us"]), 1) / 60e6
+        leaks.append(
+            {
+                "ranks": np.unique(remaining["rank"][alike]).tolist(),
+                "what": _KINDS[worst["kind"]][1],
+                "site": snapshot.site(worst["site"]),
+                "count": int(worst["count"]),
+                "per_minute": round((int(worst["count"]) - 1) / minutes, 1),
+            }
+        )
+        remaining = remaining.compress(~alike)
+    worst = rows[np.argmax(rows["count"])]
+    _, what, advice = _KINDS[worst["kind"]]
+    ranks = np.unique(rows["rank"][rows["site"] == worst["site"]])
+    site = snapshot.site(worst["site"])
+    summary = (
+        f"{wording.subject(ranks, 'has', 'have up to')} {worst['count']:,} {what}"
+        f"{f', made at {site}' * bool(site)}, and the number grows by {leaks[0]['per_minute']:,.0f} a minute"
+    )
+    finding = Finding(
+        kind="leak",
+        culprits=np.unique(rows["rank"]).tolist(),
+        op="create_group" if worst["kind"] == Held.GROUP else None,
+        summary=wording.sentence(summary),
+        advice=advice,
+        evidence={"leaks": leaks},
+    )
+    return Fault(finding, halts=False)

@@ -1,0 +1,220 @@
+"""`mismatch`: ranks differ at one sequence number, in their call or in the group's members."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rankwatch.protocol import tables
+from rankwatch.protocol.tables import Column, Table
+from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Op, State
+from rankwatch.server.analysis import evidence, wording
+from rankwatch.server.analysis.arrays import listed, mask_of
+from rankwatch.server.analysis.case import Case, Fault
+from rankwatch.server.analysis.fates import error_in_flight
+from rankwatch.server.analysis.findings import SETTLE_US, Finding
+from rankwatch.server.analysis.matching import Lineup, are_collectives, sides_of
+
+_MAX_CONFLICTS = 128
+_MAX_SIDES = 8
+_ADVICE = {
+    "op": "Every member must call the same collectives in the same order. Look for a branch on the "
+    "rank or on the data, an early exit from a loop, or a caught exception just before these lines.",
+    "count": "Pad the tensors to one size on all ranks, or exchange the sizes first. If the tensors "
+    "are different ones, a rank skipped or added a collective before this point.",
+    "dtype": "Cast the tensor to one dtype on all ranks before the call.",
+    "reduction": "Pass the same reduction on all ranks.",
+    "peer": "Pass the same root on all ranks, as a global rank.",
+    "members": "Every rank must call new_group for every group, with the same members and in the "
+    "same order, also for the groups that it is not in.",
+}
+
+
+@dataclass(frozen=True)
+class _Conflict:
+    finding: Finding
+    at_us: int
+    meetings: Column  # those that it blocks
+    halts: bool
+
+
+def odd_ones_out(sides: list[Column]) -> list[int]:
+    """All but the largest side, which is first; or all parties in a tie."""
+    tie = len(sides[0]) == len(sides[1])
+    ranks: list[int] = np.unique(np.concatenate(sides if tie else sides[1:])).tolist()
+    return ranks
+
+
+def find_mismatches(case: Case) -> list[Fault]:
+    merged: list[_Conflict] = []
+    for conflict in sorted(_of_members(case) + _of_calls(case), key=lambda each: each.at_us):
+        case.explained |= conflict.meetings
+        for index, first in enumerate(merged):
+            # One slip shifts all that follows it, in this group and in the culprit's others.
+            if set(first.finding.culprits) & set(conflict.finding.culprits):
+                halts = first.halts or conflict.halts
+                merged[index] = replace(
+                    first, meetings=first.meetings | conflict.meetings, halts=halts
+                )
+                break
+        else:
+            merged.append(conflict)
+    return [_conclude(case, conflict) for conflict in merged]
+
+
+def _conclude(case: Case, conflict: _Conflict) -> Fault:
+    finding, waits = conflict.finding, case.waits
+    if not conflict.halts:
+        advice = f"The job went on, so its results since then may be wrong. {finding.advice}"
+        ranks = evidence.describe_ranks(case.snapshot, finding.culprits)
+        proof = finding.evidence | {"ranks": ranks}
+        return Fault(replace(finding, advice=advice, evidence=proof), halts=False)
+    case.crash_is_explained = True
+    waiting, hops = waits.behind(meetings=conflict.meetings)
+    waiting[finding.culprits] = False
+    stuck_us = int((waits.until_us - waits.since_us)[conflict.meetings].max(initial=0))
+    proof = evidence.of_hang(waits, finding.culprits, waiting, hops, stuck_us)
+    return Fault(replace(finding, waiting=listed(waiting), evidence=finding.evidence | proof))
+
+
+def _of_calls(case: Case) -> list[_Conflict]:
+    snapshot = case.snapshot
+    known = are_collectives(snapshot.open) & (snapshot.open_slot >= 0)
+    calls = snapshot.open if known.all() else snapshot.open.compress(known)
+    group = snapshot.groups.slot_group[snapshot.open_slot[known]]
+    if len(snapshot.unmatched):
+        calls = tables.concatenate([snapshot.unmatched, calls], tables.EVENT)
+        group = np.append(snapshot.groups.index_of(snapshot.unmatched["group"]), group)
+    trusted = (group >= 0) & (snapshot.pulses["blind"] == 0)[calls["rank"]]
+    if not trusted.all():
+        calls, group = calls.compress(trusted), group[trusted]
+    if not len(calls):
+        return []
+    lineup = Lineup.of(calls, group)
+    conflicts = []
+    undecided_groups = set()
+    for run in np.flatnonzero(lineup.differs)[:_MAX_CONFLICTS]:
+        rows = lineup.rows(run)
+        # A call can be here twice, finished and in an older state. The finished one is first.
+        _, once = np.unique(calls["rank"][rows], return_index=True)
+        its_group = int(group[rows[0]])
+        if its_group not in undecided_groups:
+            if conflict := _judge_calls(case, calls.take(rows[once]), its_group):
+                conflicts.append(conflict)
+            else:
+                undecided_groups.add(its_group)
+    return conflicts
+
+
+def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
+    snapshot, fates, waits = case.snapshot, case.fates, case.waits
+    sides = sides_of(calls)
+    if len(sides) < 2:
+        return None
+    seq, at_us = int(calls["seq"][0]), int(calls["enqueued_us"].max())
+    meetings = (waits.group == group) & (waits.seq == seq) & (waits.op < FIRST_POINT_TO_POINT)
+    unfinished = calls.compress(calls["finished_us"] == 0)
+    # An open call is stuck only if it was still open well after the last member entered.
+    stuck = (fates.observed_us[unfinished["rank"]] - at_us >= SETTLE_US) | fates.abnormal[
+        unfinished["rank"]
+    ]
+    crashed = bool(
+        (calls["state"] == State.FAILED).any() or fates.abnormal[unfinished["rank"]].any()
+    )
+    halts = crashed or bool(stuck.any())
+    members = snapshot.groups.members(group)
+    to_come = ~fates.exited[members] & ~mask_of(calls["rank"], snapshot.world_size)[members]
+    outvoted = len(sides[0]) > len(sides[1]) + to_come.sum() and case.has_settled(at_us, members)
+    overdue = case.now_us - at_us >= case.hang_after_us and case.has_settled(at_us, members)
+    if (to_come.any() and not outvoted and not overdue) or (len(unfinished) and not halts):
+        case.explained |= meetings
+        case.crash_is_explained |= crashed
+        case.is_undecided |= crashed
+        return None
+
+    name = snapshot.groups.name(group)
+    culprits = odd_ones_out([side["rank"] for side in sides])
+    fields = [
+        field
+        for field in _ADVICE
+        if field != "members" and len({side[0][field] for side in sides}) > 1
+    ]
+    fields = ["op"] if "op" in fields else fields
+    said = [
+        f"{wording.ranks_phrase(side['rank'])} called {wording.arguments(side[0], fields)}"
+        f"{wording.at(snapshot.site(side[0]['site']))}"
+        for side in sides[:3]
+    ]
+    advice = _ADVICE[fields[0]]
+    if error := error_in_flight(snapshot, culprits[0]) if fields == ["op"] else None:
+        handling = snapshot.handlings.get(culprits[0])
+        if handling and handling.error == error and not fates.victim[culprits[0]]:
+            advice = f"Rank {culprits[0]} {wording.raised(error)} and made this call while handling it; fix that first."
+    steps = [int(side["step"].max()) for side in sides[:2]]
+    if steps[0] != steps[1]:
+        advice += " " + wording.sentence(
+            f"{wording.subject(sides[1]['rank'], 'is', 'are')} in step {steps[1]}, "
+            f"and {wording.ranks_phrase(sides[0]['rank'])} in step {steps[0]}"
+        )
+    finding = Finding(
+        kind="mismatch",
+        culprits=culprits,
+        group=name,
+        seq=seq,
+        op=wording.word(Op, sides[0][0]["op"]),
+        summary=f"At collective #{seq} of group {name}, {wording.join(said[1:])}, but {said[0]}.",
+        advice=advice,
+        evidence={
+            "calls": [evidence.describe_call(snapshot, side, name) for side in sides[:_MAX_SIDES]]
+        },
+    )
+    return _Conflict(finding, int(calls["enqueued_us"].min()), meetings, halts)
+
+
+def _of_members(case: Case) -> list[_Conflict]:
+    snapshot, waits = case.snapshot, case.waits
+    groups = snapshot.groups
+    conflicts = []
+    for variants in groups.clashes[:_MAX_CONFLICTS]:
+        believers = {
+            group: groups.members(group)[snapshot.frontier.entered[groups.slots(group)] >= 0]
+            for group in variants
+        }
+        ordered = sorted(
+            (group for group in variants if len(believers[group])),
+            key=lambda group: -len(believers[group]),
+        )
+        if len(ordered) < 2:
+            continue
+        sides = [believers[group] for group in ordered]
+        meetings = np.isin(waits.group, variants)
+        expected = np.unique(np.concatenate([groups.members(group) for group in variants]))
+        failed = bool(case.fates.abnormal[expected].any())
+        still_us = (waits.until_us - waits.since_us)[meetings].max(initial=0)
+        halts = failed or still_us >= SETTLE_US
+        if meetings.any() and not halts:
+            case.explained |= meetings
+            continue
+        if not halts and sum(map(len, sides)) < len(expected):
+            continue
+        name = groups.name(variants[0])
+        said = [
+            f"[{groups.facts[group].members[:60]}] on {wording.ranks_phrase(believers[group])}"
+            f"{wording.at(groups.facts[group].site)}"
+            for group in ordered[:3]
+        ]
+        calls = [
+            {"ranks": believers[group].tolist(), "op": "create_group", "group": name}
+            | {"members": groups.facts[group].members, "site": groups.facts[group].site}
+            for group in ordered[:_MAX_SIDES]
+        ]
+        finding = Finding(
+            kind="mismatch",
+            culprits=odd_ones_out(sides),
+            group=name,
+            op="create_group",
+            summary=f"Group {name} was created with members {said[0]}, but {wording.join(said[1:])}.",
+            advice=_ADVICE["members"],
+            evidence={"calls": calls},
+        )
+        conflicts.append(_Conflict(finding, 0, meetings, bool(halts)))
+    return conflicts

@@ -1,0 +1,80 @@
+"""Everything that is known of a job at one moment. Tables are on the server's clock."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rankwatch.protocol import tables
+from rankwatch.protocol.facts import Connection, Ending, Handling, Process, Stack
+from rankwatch.protocol.tables import Column, Table
+from rankwatch.protocol.vocabulary import LaneFlag, LaneKind
+from rankwatch.server.analysis.groups import Groups
+
+
+@dataclass(frozen=True)
+class Frontier:
+    """How far each member has got in its group, by slot; -1 if it has not begun to create it."""
+
+    entered: Column
+    started: Column
+    finished: Column
+    destroyed: Column
+    peer_lanes: Table  # those of sends and receives
+    peer_lane_slot: Column
+
+    @classmethod
+    def of(cls, lanes: Table, groups: Groups) -> "Frontier":
+        slot = groups.slot_of(groups.index_of(lanes["group"]), lanes["rank"])
+        collective = (slot >= 0) & (lanes["kind"] == LaneKind.COLLECTIVE)
+        to_peer = (slot >= 0) & ~collective
+
+        def by_slot(values: Column, missing: int) -> Column:
+            column = np.full(len(groups.slot_rank), missing)
+            column[slot[collective]] = values[collective]
+            return column
+
+        return cls(
+            by_slot(lanes["entered"], -1),
+            by_slot(lanes["started"], -1),
+            by_slot(lanes["finished"], -1),
+            by_slot(lanes["flags"] & LaneFlag.DESTROYED, 0) != 0,
+            lanes.compress(to_peer),
+            slot[to_peer],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    # By rank. A rank that has never reported has `taken_us` 0.
+    pulses: Table
+    taken_us: Column
+    offset_us: Column  # add it to the times in that rank's facts
+    host: Column  # an index into `hosts`
+    hosts: Sequence[str]
+
+    groups: Groups
+    frontier: Frontier
+    open: Table  # and each rank's failures since it last communicated
+    open_slot: Column  # -1 while the operation's group is unknown
+    unmatched: Table  # finished collectives that differ, or that some member has yet to report
+    arrivals: Table  # see `arrivals.ARRIVALS`
+    arrivals_span_us: int = 0
+    backlog: Table = field(default_factory=lambda: np.zeros(0, tables.BACKLOG))
+
+    sites: Mapping[int, str] = field(default_factory=dict)
+    processes: Mapping[int, Process] = field(default_factory=dict)
+    endings: Mapping[int, Ending] = field(default_factory=dict)
+    handlings: Mapping[int, Handling] = field(default_factory=dict)
+    stacks: Mapping[int, Stack] = field(default_factory=dict)
+    failed_connections: Mapping[int, Connection] = field(default_factory=dict)
+
+    behind: bool = False  # an agent has more to send
+    watching_since_us: int = 0  # silence before this was the server's, not a host's
+
+    @property
+    def world_size(self) -> int:
+        return len(self.pulses)
+
+    def site(self, site_id: int) -> str | None:
+        return self.sites.get(int(site_id))

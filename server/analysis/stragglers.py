@@ -1,0 +1,140 @@
+"""`straggler`: a rank keeps arriving late, through no fault of another, and it costs time."""
+
+import numpy as np
+
+from rankwatch.protocol.tables import Column, Table
+from rankwatch.server.analysis import evidence, wording
+from rankwatch.server.analysis.arrays import NEVER, mask_of, runs
+from rankwatch.server.analysis.arrivals import median_by
+from rankwatch.server.analysis.case import Case, Fault
+from rankwatch.server.analysis.findings import Finding
+
+_MIN_LATE_ARRIVALS = 15
+_MIN_COLLECTIONS = 8
+_MIN_TYPICAL_US = 10_000
+_MIN_SHARE = 0.10
+_MIN_SPAN_US = 3_000_000
+_MIN_SPAN_AT_END_US = 500_000
+_TIMES_THE_OTHERS = 4  # on a crowded host everyone is late now and then
+_LAPSE_US = 5_000_000
+_MAX_LISTED = 16
+
+
+def find_stragglers(case: Case) -> list[Fault]:
+    snapshot = case.snapshot
+    rows = snapshot.arrivals
+    if (
+        not (rows["late"] >= _MIN_LATE_ARRIVALS).any()
+        and rows["collected"].sum() < _MIN_COLLECTIONS
+    ):
+        return []
+    blocked_us = np.bincount(
+        rows["rank"], rows["blocked_us"] + rows["peer_blocked_us"], snapshot.world_size
+    )
+    rows = rows.compress(rows["collectives"] > 0)
+    late = np.maximum(rows["late"], 1)
+    typical_us = np.exp(rows["log_late_us"] / late) * (rows["late"] > 0)
+    cost_us = typical_us * rows["late"]
+    # What it waited elsewhere, beyond what its peers did, it has only passed on.
+    elsewhere_us = blocked_us[rows["rank"]] - rows["blocked_us"]
+    passed_on_us = np.maximum(elsewhere_us - median_by(elsewhere_us, rows["group"]), 0)
+    own = passed_on_us < rows["late_us"] / 2
+    share, lasting = _extent(
+        case, rows["first_late_us"], rows["last_late_us"], rows["late"], cost_us
+    )
+    culpable = (
+        own & lasting & (rows["late"] >= _MIN_LATE_ARRIVALS) & (typical_us >= _MIN_TYPICAL_US)
+    )
+    culpable &= (share >= _MIN_SHARE) & (
+        cost_us >= _TIMES_THE_OTHERS * median_by(cost_us, rows["group"])
+    )
+    if culpable.any():
+        return [_straggler(case, rows.compress(culpable), typical_us[culpable], share[culpable])]
+    return _collections_in_turn(case, rows.compress(rows["collected"] > 0))
+
+
+def _extent(
+    case: Case, first_us: Column, last_us: Column, count: Column, cost_us: Column
+) -> tuple[Column, Column]:
+    """The share of its stretch that a run of late arrivals costs, and whether it goes on."""
+    span_us = np.where(first_us < NEVER, last_us - np.minimum(first_us, last_us), 0)
+    interval_us = span_us / np.maximum(count - 1, 1)
+    newest_us = case.snapshot.pulses["progress_us"].max()
+    recent = newest_us - last_us <= np.maximum(_LAPSE_US, 4 * interval_us)
+    lasting = recent & (span_us >= (_MIN_SPAN_AT_END_US if case.all_exited else _MIN_SPAN_US))
+    return np.minimum(cost_us / np.maximum(span_us + interval_us, 1), 1), lasting
+
+
+def _collections_in_turn(case: Case, rows: Table) -> list[Fault]:
+    """The late rank changes, but each delay is a garbage collection."""
+    if not len(rows):
+        return []
+    starts, run = runs(rows["group"])
+    count = np.add.reduceat(rows["collected"], starts)
+    cost_us = np.add.reduceat(rows["collected_us"], starts)
+    first_us = np.minimum.reduceat(rows["first_late_us"], starts)
+    last_us = np.maximum.reduceat(rows["last_late_us"], starts)
+    share, lasting = _extent(case, first_us, last_us, count, cost_us)
+    costly = (lasting & (count >= _MIN_COLLECTIONS) & (share >= _MIN_SHARE))[run]
+    if not costly.any():
+        return []
+    own_share = rows["collected_us"] / cost_us[run] * share[run]
+    typical_us = rows["collected_us"] / rows["collected"]
+    return [
+        _straggler(
+            case,
+            rows.compress(costly),
+            typical_us[costly],
+            own_share[costly],
+            float(share[run][costly].max()),
+        )
+    ]
+
+
+def _straggler(
+    case: Case, rows: Table, typical_us: Column, share: Column, in_turn_share: float = 0.0
+) -> Fault:
+    snapshot = case.snapshot
+    groups = snapshot.groups
+    culprits = np.unique(rows["rank"]).tolist()
+    order = np.argsort(-share)[:_MAX_LISTED]
+    worst = rows[order[0]]
+    group = groups.index_of(rows["group"])
+    waiting = mask_of(groups.slot_rank[np.isin(groups.slot_group, group)], snapshot.world_size)
+    waiting[culprits] = False
+    collected = rows["collected_us"] / np.maximum(rows["late_us"], 1)
+    who = wording.subject(culprits, "keeps", "keep")
+    if len(culprits) == 1:
+        who = f"rank {culprits[0]} on {snapshot.hosts[snapshot.host[culprits[0]]]} keeps"
+    summary = (
+        f"{who} arriving about {wording.duration(typical_us[order[0]])} late"
+        f"{' in turn' * (bool(in_turn_share) and len(culprits) > 1)}{wording.at(snapshot.site(worst['site']))}, "
+        f"which costs {in_turn_share or share[order[0]]:.0%} of the job's time"
+    )
+    advice = (
+        "Compare what it does before that line with the other ranks: its share of the data, "
+        "logging, other processes on its host, and a throttled GPU."
+    )
+    if in_turn_share or collected[order[0]] >= 0.5:
+        summary += ", because of Python's garbage collector"
+        advice = "Call gc.freeze() after set-up, or gc.disable() and then gc.collect() on all ranks at the same step."
+    lateness = [
+        {
+            "rank": int(rows["rank"][row]),
+            "group": groups.name(group[row]),
+            "late_ms": round(float(typical_us[row]) / 1000),
+            "share": round(float(share[row]), 2),
+            "gc_share": round(float(collected[row]), 2),
+        }
+        for row in order
+    ]
+    finding = Finding(
+        kind="straggler",
+        culprits=culprits,
+        waiting=np.flatnonzero(waiting).tolist(),
+        group=groups.name(group[order[0]]),
+        summary=wording.sentence(summary),
+        advice=advice,
+        evidence={"lateness": lateness, "ranks": evidence.describe_ranks(snapshot, culprits)},
+    )
+    return Fault(finding, halts=False)
