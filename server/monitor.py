@@ -10,9 +10,10 @@ from dataclasses import replace
 from itertools import groupby
 
 from rankwatch.protocol.tables import EVENT, Table, concatenate
-from rankwatch.server import analysis, clock
-from rankwatch.server.analysis.findings import Limits, Verdict
+from rankwatch.server import clock
+from rankwatch.server.analysis import Judge, Limits, Verdict
 from rankwatch.server.decoding import events_of, judgeable, state_of
+from rankwatch.server.hearing import Hearing
 from rankwatch.server.store import Job, Reader, Store, UnavailableError
 
 _PERIOD_S = 0.25
@@ -23,7 +24,6 @@ _CHECKPOINT_US = 10_000_000
 _GIVE_UP_US = 3_600_000_000
 _LIVE_US = 10_000_000
 _RETRY_US = 2_000_000
-_ABSENCE_S = 1.5
 
 _log = logging.getLogger("rankwatch")
 
@@ -33,7 +33,7 @@ class _Watch:
 
     def __init__(self, reader: Reader, job: Job, limits: Limits, now_us: int) -> None:
         records = reader.records(job.id)
-        self.judge = analysis.Judge(job.world_size, limits, list(records), now_us)
+        self.judge = Judge(job.world_size, limits, list(records), now_us)
         self.since_us = self.saved_us = now_us
         self.saved = Verdict(status=job.status, records=records, note=job.note)
         self.saved_position = job.judged_position
@@ -65,13 +65,13 @@ class _Watch:
 
 
 class Monitor:
-    def __init__(self, store: Store, limits: Limits) -> None:
+    def __init__(self, store: Store, limits: Limits, hearing: Hearing) -> None:
         self._store = store
         self._limits = limits
+        self._hearing = hearing
         self._watches: dict[int, _Watch] = {}
         self._failed_us: dict[int, int] = {}
         self._database_is_away = False
-        self._was_deaf = threading.Event()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rankwatch-monitor", daemon=True)
         self.has_live_jobs = False
@@ -83,28 +83,22 @@ class Monitor:
         self._stopping.set()
         self._thread.join(timeout=10)
 
-    def note_deafness(self) -> None:
-        """Say that batches could not be taken: the silence so far is ours, not the hosts'."""
-        self._was_deaf.set()
-
     def _run(self) -> None:
         stopping = False
         while not stopping:  # the last round judges what came just before the end
-            began_s, began_cpu_s = time.monotonic(), time.process_time()
+            began_s = time.monotonic()
             stopping = self._stopping.is_set()
             self.tick()
             if not stopping:
                 self._stopping.wait(max(_PERIOD_S / 5, began_s + _PERIOD_S - time.monotonic()))
-            if time.monotonic() - began_s - (time.process_time() - began_cpu_s) > _ABSENCE_S:
-                self.note_deafness()  # this process was stopped or starved
 
     def tick(self, now_us: int | None = None) -> None:
         """Judge every unsettled attempt once. It never raises."""
         # Read before the store is, so that the data is never older than the time it is judged at.
         now_us = clock.now_us() if now_us is None else now_us
-        if self._was_deaf.is_set():
-            self._was_deaf.clear()
-            self._watches.clear()
+        if self._hearing.was_interrupted():
+            for watch in self._watches.values():
+                watch.judge._watching_since_us = watch.since_us = now_us
         try:
             with self._store.reading() as reader:
                 jobs = reader.unsettled_jobs()
@@ -118,7 +112,7 @@ class Monitor:
                 expected = isinstance(error, UnavailableError)
                 _log.warning("the database is away (%s); retrying", error, exc_info=not expected)
             self._database_is_away = True
-            self.note_deafness()
+            self._hearing.interrupt()
         else:
             if self._database_is_away:
                 _log.warning("the database is back")
@@ -130,10 +124,10 @@ class Monitor:
             return
         try:
             self._attend(job, now_us)
-        except UnavailableError:
-            raise
-        except Exception:
+        except Exception as error:
             self._watches.pop(job.id, None)  # it may have seen half of an update
+            if isinstance(error, UnavailableError):
+                raise
             self._failed_us[job.id] = now_us
             if failed_us is None:
                 _log.exception("cannot judge job %r; this is a bug in rankwatch", job.name)
@@ -162,7 +156,7 @@ class Monitor:
         # The second condition gives agents time to find a server that was away for long.
         abandoned = (
             now_us - job.updated_us > _GIVE_UP_US
-            and now_us - watch.since_us > 2 * self._limits.hang_after_us + _LIVE_US
+            and now_us - watch.since_us > 2 * self._limits.silent_after_us
         )
         settle = verdict.ended or abandoned
         checkpoint = (

@@ -16,11 +16,22 @@ import uvicorn
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api.access import Access
 from rankwatch.server.api.app import Application
+from rankwatch.server.hearing import Hearing
 from rankwatch.server.monitor import Monitor
 from rankwatch.server.store import Store
 
 _IDLE_S = 2.0
 _MAX_OPEN_FILES = 65536
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, hearing: Hearing) -> None:
+        super().__init__(config)
+        self._hearing = hearing
+
+    async def on_tick(self, counter: int) -> bool:
+        self._hearing.beat()
+        return await super().on_tick(counter)
 
 
 def serve(
@@ -32,8 +43,9 @@ def serve(
 ) -> None:
     logging.basicConfig(format="rankwatch: %(message)s", level=logging.WARNING)
     _allow_many_connections()
-    monitor = Monitor(store, limits)
-    app = Application(store, monitor, limits, access)
+    hearing = Hearing()
+    monitor = Monitor(store, limits, hearing)
+    app = Application(store, hearing, limits, access)
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -47,7 +59,7 @@ def serve(
         timeout_keep_alive=30,
         timeout_graceful_shutdown=3,
     )
-    server = uvicorn.Server(config)
+    server = _Server(config, hearing)
     # Uvicorn raises a signal again once it has shut down, which would skip our own clean-up.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)

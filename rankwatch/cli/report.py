@@ -40,7 +40,7 @@ def format_jobs(jobs: Sequence[Mapping[str, Any]]) -> str:
     if not jobs:
         return "No jobs yet. Start one with `rankwatch run -- COMMAND`."
     width = max(len("JOB"), *(len(job["job"]) for job in jobs))
-    rows = [("JOB", "STATUS", "RANKS", "FINDING")]
+    rows: list[tuple[Any, ...]] = [("JOB", "STATUS", "RANKS", "FINDING")]
     rows += [(job["job"], job["status"], job["world_size"], job.get("summary")) for job in jobs]
     return "\n".join(
         _printable(f"{name:{width}}  {status:8}  {size:>5}  {summary or ''}".rstrip())

@@ -11,7 +11,7 @@ from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api import pages, problems, routes, schemas
 from rankwatch.server.api.access import Access
 from rankwatch.server.api.ingest import Ingest
-from rankwatch.server.monitor import Monitor
+from rankwatch.server.hearing import Hearing
 from rankwatch.server.store import Store
 
 _BINARY_BODY = {
@@ -21,9 +21,9 @@ _BINARY_BODY = {
 
 
 class Application:
-    def __init__(self, store: Store, monitor: Monitor, limits: Limits, access: Access) -> None:
+    def __init__(self, store: Store, hearing: Hearing, limits: Limits, access: Access) -> None:
         self._access = access
-        self._ingest = Ingest(store, monitor, limits)
+        self._ingest = Ingest(store, hearing, limits)
         self._api = _build_api(store)
         self.last_request_s = time.monotonic()
 

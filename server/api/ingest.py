@@ -13,7 +13,7 @@ from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api.problems import problem, unavailable
 from rankwatch.server.delivery import read_delivery
-from rankwatch.server.monitor import Monitor
+from rankwatch.server.hearing import Hearing
 from rankwatch.server.store import ConflictError, Receipt, Store, UnavailableError
 
 _WORKERS = 2  # apart from the readers' threads, so that neither can starve the other
@@ -22,9 +22,9 @@ _MAX_QUEUED_US = 10_000_000
 
 
 class Ingest:
-    def __init__(self, store: Store, monitor: Monitor, limits: Limits) -> None:
+    def __init__(self, store: Store, hearing: Hearing, limits: Limits) -> None:
         self._store = store
-        self._monitor = monitor
+        self._hearing = hearing
         self._limits = limits
         self._workers = ThreadPoolExecutor(_WORKERS, "rankwatch-ingest")
         self._queued_bytes = 0
@@ -44,7 +44,7 @@ class Ingest:
         except ConflictError as error:
             response = problem(409, str(error))
         except UnavailableError as error:
-            self._monitor.note_deafness()
+            self._hearing.interrupt()
             response = unavailable(error)
         await response(scope, receive, send)
 
@@ -57,15 +57,16 @@ class Ingest:
             raise UnavailableError("too many batches are waiting for it")
         self._queued_bytes += len(body)
         try:
-            receipt = await asyncio.get_running_loop().run_in_executor(
-                self._workers, self._store_batch, body, received_us, clock.now_us()
-            )
+            with self._hearing.storing():
+                receipt = await asyncio.get_running_loop().run_in_executor(
+                    self._workers, self._store_batch, body, received_us, clock.now_us()
+                )
         finally:
             self._queued_bytes -= len(body)
         return JSONResponse(
             {
                 "attempt": receipt.attempt,
-                "hang_after_s": self._limits.hang_after_s,
+                "hang_after_s": float(self._limits.hang_after_s),
                 "new_stream": receipt.new_stream,
             }
         )

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import sqlalchemy as sa
@@ -65,7 +65,7 @@ class Reader:
         return self._facts(query.order_by(facts.c.position, facts.c.kind, facts.c.key))
 
     def facts_of(self, job_id: int, fact_type: type[SomeFact]) -> list[StoredFact[SomeFact]]:
-        kind = FACT_KINDS[fact_type]
+        kind = FACT_KINDS[cast("type[Fact]", fact_type)]
         return self._facts(_FACTS.where(facts.c.job_id == job_id, facts.c.kind == kind))
 
     def blocks(self, job_id: int, after: int = 0, rank: int | None = None) -> Iterator[Block]:

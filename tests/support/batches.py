@@ -15,6 +15,8 @@ from rankwatch.protocol.facts import Fact, Group, Process, Site
 from rankwatch.protocol.names import format_ranks
 from rankwatch.protocol.tables import BACKLOG, EVENT, LANE, PULSE, Table
 from rankwatch.protocol.vocabulary import NO_PEER, Activity, Dtype, Flag, Op, Reduction, State
+from rankwatch.server.delivery import read_delivery
+from rankwatch.server.store import Receipt, Store
 from tests.support.server import ServerProcess
 
 WORLD = 11  # the id of the group named "0"
@@ -134,3 +136,8 @@ def post(server: ServerProcess, batch: Batch | bytes) -> httpx.Response:
     body = encode_batch(batch) if isinstance(batch, Batch) else batch
     headers = {"Content-Type": "application/octet-stream"}
     return server.request("POST", INGEST_PATH, content=body, headers=headers)
+
+
+def deliver(store: Store, batch: Batch) -> Receipt:
+    """Store a batch with no server, as if it had taken no time to arrive."""
+    return store.ingest(read_delivery(encode_batch(batch)), batch.clock.sent_epoch_us)

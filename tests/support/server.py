@@ -48,7 +48,7 @@ class ServerProcess:
         headers = {}
         if "--token" in flags:
             headers["Authorization"] = f"Bearer {flags[flags.index('--token') + 1]}"
-        self._http = httpx.Client(headers=headers, timeout=60, trust_env=False, verify=False)
+        self._http = httpx.Client(headers=headers, timeout=60, trust_env=False)
 
     def __enter__(self) -> "ServerProcess":
         self.start()

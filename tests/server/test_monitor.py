@@ -1,0 +1,164 @@
+"""The monitor with the real store and analysis. Each test says what time it is."""
+
+import logging
+
+import pytest
+
+from rankwatch.protocol.batch import Clock
+from rankwatch.protocol.facts import Ending
+from rankwatch.protocol.vocabulary import Activity, Dtype
+from rankwatch.server.analysis import Limits
+from rankwatch.server.hearing import Hearing
+from rankwatch.server.monitor import Monitor
+from rankwatch.server.store.schema import blocks
+from tests.support.batches import Host, deliver, event, lane, open_event, pulse
+
+EPOCH_US = 1_800_000_000_000_000
+
+
+def us(time_s):
+    return round((1000 + time_s) * 1e6)
+
+
+class Rig:
+    def __init__(self, store):
+        self.store = store
+        self.restart()
+
+    def restart(self):
+        self.hearing = Hearing()
+        self.monitor = Monitor(self.store, Limits(hang_after_s=2), self.hearing)
+
+    def send(self, host, time_s, *rows, **parts):
+        host.started_us = us(-5)
+        clock = Clock(us(time_s), us(time_s), EPOCH_US + us(time_s))
+        deliver(self.store, host.batch(*rows, clock=clock, **parts))
+
+    def train(self, host, time_s, seq, **odd_one):
+        rows = [event(r, seq, us(time_s) - 500, **(odd_one if r == 1 else {})) for r in host.ranks]
+        pulses = [pulse(rank, progress_us=us(time_s), operations=seq) for rank in host.ranks]
+        self.send(host, time_s, rows, pulses=pulses, lanes=[lane(r, seq, seq) for r in host.ranks])
+
+    def stall(self, host, first_s, last_s):
+        """Rank 0 has waited since time 0 in collective 2, which rank 1 never entered."""
+        for time_s in range(first_s, last_s + 1):
+            self.send(
+                host,
+                time_s,
+                pulses=[pulse(rank, progress_us=us(0), operations=2 - rank) for rank in (0, 1)],
+                lanes=[lane(0, 2, 1), lane(1, 1, 1)],
+                open=[open_event(0, 2, us(0))],
+            )
+            self.tick(time_s)
+
+    def tick(self, time_s):
+        self.monitor.tick(EPOCH_US + us(time_s))
+
+    def wait(self, first_s, last_s):
+        for time_s in range(first_s, last_s + 1):
+            self.tick(time_s)
+
+    def job(self, host):
+        with self.store.reading() as reader:
+            return reader.job(host.job)
+
+    def findings(self, host):
+        with self.store.reading() as reader:
+            records = reader.records(reader.job(host.job).id)
+        return [(each.id, each.finding.kind, each.finding.culprits, each.open) for each in records]
+
+
+@pytest.fixture
+def rig(store):
+    return Rig(store)
+
+
+def test_a_stall_opens_once_survives_a_restart_and_closes_on_recovery(rig):
+    host = Host()
+    rig.train(host, 0, 1)
+    rig.stall(host, 1, 1)
+    assert (rig.job(host).status, rig.findings(host)) == ("healthy", [])
+    rig.stall(host, 2, 4)
+    assert (rig.job(host).status, rig.findings(host)) == ("hung", [(1, "stall", [1], True)])
+    rig.restart()
+    rig.tick(60)
+    assert rig.findings(host) == [(1, "stall", [1], True)]
+    rig.stall(host, 61, 65)
+    assert (rig.job(host).status, rig.findings(host)) == ("hung", [(1, "stall", [1], True)])
+    for time_s in range(66, 70):
+        rig.train(host, time_s, time_s - 64)
+        rig.tick(time_s)
+    assert (rig.job(host).status, rig.findings(host)) == ("healthy", [(1, "stall", [1], False)])
+    assert rig.job(host).summary is None
+
+
+def test_events_stored_before_a_restart_are_judged_after_it_and_only_once(rig):
+    host = Host(ranks=[0, 1, 2])
+    rig.train(host, 0, 1, dtype=Dtype.INT32)
+    for seq in (2, 3):
+        rig.restart()
+        rig.train(host, seq, seq)
+        rig.tick(seq)
+        assert [each[:3] for each in rig.findings(host)] == [(1, "mismatch", [1])]
+
+
+def test_an_ended_job_is_settled_and_a_late_batch_revives_it(rig):
+    host = Host()
+    rig.train(host, 0, 1)
+    ended = {
+        "facts": [Ending(rank, us(0.5), exited_us=us(0.6), code=0) for rank in host.ranks],
+        "pulses": [pulse(rank, activity=Activity.ENDED, operations=1) for rank in host.ranks],
+        "lanes": [lane(rank, 1, 1) for rank in host.ranks],
+    }
+    for time_s in (1, 20):
+        rig.send(host, time_s, **ended)
+        assert not rig.job(host).settled
+        rig.wait(time_s, time_s + 10)
+        assert (rig.job(host).status, rig.job(host).settled) == ("finished", True)
+
+
+def test_a_silent_job_is_given_up_after_an_hour_and_revived_by_a_batch(rig):
+    host = Host()
+    rig.train(host, 0, 1)
+    rig.wait(0, 20)
+    rig.wait(3580, 3599)
+    assert not rig.job(host).settled
+    rig.wait(3600, 3620)
+    assert (rig.job(host).status, rig.job(host).settled) == ("unknown", True)
+    for seq in range(2, 6):
+        rig.train(host, 4000 + seq, seq)
+        rig.tick(4000 + seq)
+    assert rig.job(host).status == "healthy"
+
+
+def test_the_servers_own_deafness_is_not_the_hosts_silence(rig):
+    host = Host()
+    rig.train(host, 0, 1)
+    for time_s in range(20):
+        rig.hearing.interrupt()
+        rig.tick(time_s)
+    assert rig.findings(host) == []
+    rig.wait(20, 40)
+    assert rig.findings(host) == [(1, "silent", [], True)]
+
+
+def test_a_restart_does_not_take_a_silent_job_for_recovered(rig):
+    host = Host()
+    rig.train(host, 0, 1)
+    rig.wait(0, 20)
+    rig.restart()
+    for time_s in range(21, 40):
+        rig.tick(time_s)
+        assert (rig.job(host).status, rig.findings(host)) == ("unknown", [(1, "silent", [], True)])
+
+
+def test_one_jobs_damaged_data_does_not_stop_the_others(rig, caplog):
+    damaged, sound = Host(), Host()
+    rig.train(damaged, 0, 1)
+    with rig.store._database.writing() as connection:
+        connection.execute(blocks.update().values(data=b"bit rot"))
+    rig.train(sound, 0, 1)
+    rig.stall(sound, 1, 6)
+    assert rig.job(sound).status == "hung"
+    assert (rig.job(damaged).status, "log" in rig.job(damaged).note) == ("unknown", True)
+    assert [record.levelno for record in caplog.records] == [logging.ERROR]

@@ -1,0 +1,98 @@
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.runtime.migration import MigrationContext
+
+from rankwatch.server.store import OpenError, Store
+from rankwatch.server.store.database import Database
+from rankwatch.server.store.schema import metadata
+from rankwatch.server.store.upgrade import VERSION_TABLE
+
+
+def run_sql(location, statement):
+    with closing(Database(location)) as database, database.writing() as connection:
+        connection.exec_driver_sql(statement)
+
+
+def test_the_migrations_make_exactly_the_tables_that_the_code_uses(store, location):
+    with closing(Database(location)) as database, database.reading() as connection:
+        options = {"version_table": VERSION_TABLE, "compare_type": True}
+        context = MigrationContext.configure(connection, opts=options)
+        assert compare_metadata(context, metadata) == []
+        inspector = sa.inspect(connection)
+        for name, table in metadata.tables.items():  # Alembic does not compare these
+            key = inspector.get_pk_constraint(name)["constrained_columns"]
+            assert key == table.primary_key.columns.keys()
+
+
+def test_every_key_starts_with_the_job():
+    for table in metadata.tables.values():
+        keys = [*table.constraints, *table.indexes]
+        assert table.name == "jobs" or {key.columns.keys()[0] for key in keys} == {"job_id"}
+
+
+def test_servers_that_start_together_create_the_schema_once(location):
+    with ThreadPoolExecutor(3) as pool:
+        stores = list(pool.map(Store.open, [location] * 3))
+    for store in stores:
+        with closing(store), store.reading() as reader:
+            assert reader.latest_jobs() == []
+
+
+def test_a_newer_schema_is_refused(store, location):
+    run_sql(location, f"UPDATE {VERSION_TABLE} SET version_num = '9999'")
+    with pytest.raises(OpenError, match=r"schema 9999, from a newer rankwatch.*upgrade rankwatch"):
+        Store.open(location)
+
+
+def test_another_programs_tables_are_refused(location):
+    run_sql(location, "CREATE TABLE jobs (title TEXT)")
+    with pytest.raises(OpenError, match="belongs to another program"):
+        Store.open(location)
+
+
+def test_a_foreign_file_is_left_as_it_was(tmp_path):
+    text, database = tmp_path / "notes.txt", tmp_path / "other.db"
+    text.write_text("a week of work\n" * 100)
+    with closing(sqlite3.connect(database)) as connection:
+        connection.execute("CREATE TABLE recipes (title)")
+    for path in (text, database):
+        before = path.read_bytes()
+        with pytest.raises(OpenError, match=r"not a database|another program"):
+            Store.open(str(path))
+        assert path.read_bytes() == before
+    assert sorted(tmp_path.iterdir()) == [text, database]
+
+
+def test_each_spelling_of_a_location_works(postgres, tmp_path):
+    url = postgres.new_database()
+    run_sql(url, "CREATE TABLE unrelated (title TEXT)")
+    spellings = [url.replace("postgresql", each) for each in ("postgres", "postgresql+psycopg2")]
+    for location in (*spellings, f"sqlite:///{tmp_path}/a.db", f"{tmp_path}/b?%20#.db"):
+        Store.open(location).close()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.db", "b?%20#.db"]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "postgresql://tester:hunter2@127.0.0.1:{port}/postgres",
+        "postgresql://tester@127.0.0.1:{port}/postgres?password=hunter2",
+        "postgresql://tester:x@hunter2@127.0.0.1:{port}/postgres",
+        "postgresql://tester:hunter2@127.0.0.1:port/postgres",
+        "postgresql://tester:hunter2@127.0.0.1:{port}/postgres?nonsense=1",
+        "postgresql://tester:hunter2@127.0.0.1:{port}/postgres?connect_timeout=soon",
+        "postgresql:/tester:hunter2@127.0.0.1:{port}/postgres",
+        "host=127.0.0.1 port={port} password=hunter2",
+        "mysql://tester:hunter2@127.0.0.1:{port}/postgres",
+    ],
+)
+def test_a_bad_url_gives_one_line_without_its_password(postgres, template):
+    with pytest.raises(OpenError) as caught:
+        Store.open(template.format(port=postgres.port))
+    assert "hunter2" not in str(caught.value)
+    assert "\n" not in str(caught.value)
