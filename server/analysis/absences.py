@@ -14,7 +14,7 @@ from rankwatch.server.analysis.findings import SETTLE_US, Finding, Kind
 _SHORTEST_WORK_MEMORY_US = 1_200_000  # two of the agent's samples
 _STALL_ADVICE: dict[int, str] = {
     Activity.STOPPED: "A signal or a debugger stopped the process. Continue it with kill -CONT.",
-    Activity.HOLDING_GIL: "A native call holds the GIL and does not return. Look at the top of the stack.",
+    Activity.HOLDING_GIL: "A native call holds the GIL and does not return; see the stack's end.",
 }
 
 
@@ -173,7 +173,7 @@ def _whereabouts(case: Case, kind: Kind, rank: int, where: str) -> tuple[str, st
             'held a lock freezes, which multiprocessing_context="spawn" avoids.'
         )
     elif activity in (Activity.COMPUTING, Activity.DOING_IO):
-        advice = "It still works, but has kept the others waiting for very long. Look for an endless loop."
+        advice = "It still works, but has kept the others very long. Look for an endless loop."
     elif stack is None and activity != Activity.ENDED:
         advice += " No stack could be taken; allowing ptrace lets py-spy take one."
     if activity == Activity.ENDED:
@@ -189,7 +189,8 @@ def _silence(case: Case, missed: Column, stuck_us: int) -> Fault:
     if hosts:
         named = wording.join(hosts[:3] + [f"{len(hosts) - 3} more"] * (len(hosts) > 3))
         age = wording.duration(case.now_us - snapshot.taken_us[fates.silent].max())
-        summary = f"nothing has come from {named} ({wording.ranks_phrase(listed(fates.silent))}) for {age}"
+        ranks = wording.ranks_phrase(listed(fates.silent))
+        summary = f"nothing has come from {named} ({ranks}) for {age}"
         advice = "Check that the host is up, and that it reaches this server."
     else:
         summary = f"{wording.subject(culprits, 'has', 'have')} never reported"
@@ -198,7 +199,8 @@ def _silence(case: Case, missed: Column, stuck_us: int) -> Fault:
     if (hops == 1).any():
         meeting = int(np.argmax(hops == 1))
         place = evidence.place(waits, meeting)
-        summary += f", and {wording.subject(waits.waiters(meeting), 'waits', 'wait')} in {evidence.place_phrase(waits, meeting)}"
+        who_waits = wording.subject(waits.waiters(meeting), "waits", "wait")
+        summary += f", and {who_waits} in {evidence.place_phrase(waits, meeting)}"
     else:
         advice += " Missing data alone is not a hang: the job may be running well."
     proof = evidence.of_hang(waits, culprits, waiting, hops, stuck_us) if culprits else {}

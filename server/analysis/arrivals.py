@@ -4,7 +4,7 @@ import numpy as np
 
 from rankwatch.protocol import tables
 from rankwatch.protocol.tables import Column, Table
-from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, FIRST_POINT_TO_POINT, Op, State
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, FIRST_POINT_TO_POINT, Flag, Op, State
 from rankwatch.server.analysis.arrays import NEVER, runs
 
 # No member can finish one of these before all have arrived, so they all finish together.
@@ -38,7 +38,7 @@ _TIME_BITS = 42  # 50 days of microseconds, beside a rank in one sortable number
 
 
 class Arrivals:
-    """Totals over the last one or two epochs. An epoch lasts 10 s, or 30 steps if that is longer."""
+    """Totals over the last one or two epochs. An epoch lasts 10 s, and at least 30 steps."""
 
     def __init__(self) -> None:
         self._previous = self._current = np.zeros(0, ARRIVALS)
@@ -97,7 +97,10 @@ def _blank(events: Table) -> Table:
 
 def _blocked_time(events: Table) -> Table:
     """Operations overlap, as DDP's buckets do, so a rank's time is counted once."""
-    waited = events.compress((events["op"] < FIRST_LIFECYCLE) & (events["blocked_us"] != 0))
+    waited = events.compress(events["op"] < FIRST_LIFECYCLE)
+    on_device = waited["flags"] & Flag.DEVICE != 0  # there it is the stream that waits
+    waited["blocked_us"][on_device] = waited["started_us"][on_device]
+    waited = waited.compress(waited["blocked_us"] != 0)
     if not len(waited):
         return np.zeros(0, ARRIVALS)
     waited = waited.take(np.lexsort((waited["blocked_us"], waited["rank"])))

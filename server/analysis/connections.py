@@ -85,7 +85,10 @@ def _nobody_finishes(case: Case, kind: Kind, meetings: Column) -> Fault:
         if address.startswith(("127.", "unresolved"))
     )
     if loopback and len(set(snapshot.hosts)) > 1 and "GLOO_SOCKET_IFNAME" not in proof["settings"]:
-        advice = f"Gloo advertises loopback on {wording.join(loopback[:3])}, where the host's name has no other address. Set GLOO_SOCKET_IFNAME."
+        advice = (
+            f"Gloo advertises loopback on {wording.join(loopback[:3])}, where the host's "
+            "name has no other address. Set GLOO_SOCKET_IFNAME."
+        )
     finding = Finding(
         kind=kind,
         culprits=[],
@@ -115,12 +118,15 @@ def find_shutdown_faults(case: Case) -> list[Fault]:
     if not lingering.any() or (live & ~fates.left).any():
         return []
     ranks = listed(lingering)
-    summary = f"the script ended {wording.duration(age_us.max())} ago, but {wording.subject(ranks, 'has', 'have')} not exited"
+    summary = (
+        f"the script ended {wording.duration(age_us.max())} ago, "
+        f"but {wording.subject(ranks, 'has', 'have')} not exited"
+    )
     finding = Finding(
         kind="shutdown",
         culprits=ranks if len(ranks) < snapshot.world_size else [],
         summary=wording.sentence(summary),
-        advice="Look for a thread that is no daemon, a blocked exit handler, or a collective that never finished.",
+        advice="Look for a thread that is no daemon, a blocked exit handler or an open collective.",
         evidence={
             "stuck_s": int(age_us.max() // 1_000_000),
             "ranks": evidence.describe_ranks(snapshot, ranks),
@@ -139,7 +145,8 @@ def _stuck_teardown(case: Case, rows: Column, oldest: int, stuck_us: int) -> Fau
     absent = np.setdiff1d(absent[~fates.silent[absent]], inside)
     summary = (
         f"{wording.subject(inside, 'has', 'have')} been in destroy_process_group"
-        f"{wording.at(snapshot.site(snapshot.open['site'][oldest]))} for {wording.duration(stuck_us)}"
+        f"{wording.at(snapshot.site(snapshot.open['site'][oldest]))} "
+        f"for {wording.duration(stuck_us)}"
     )
     advice = (
         "Wait for every handle, and free any CUDA graphs that use the group, before destroying it."

@@ -56,7 +56,10 @@ def find_deadlocks(case: Case) -> list[Fault]:
             f"{wording.subject(culprits, 'is', 'are')} out of order with the rest"
         )
     if are_point_to_point(waits.op[meetings]).all():
-        advice = "Let one side receive first, or issue the pair together with batch_isend_irecv. Check the peers and tags too."
+        advice = (
+            "Let one side receive first, or issue the pair together with batch_isend_irecv. "
+            "Check the peers and tags too."
+        )
     return [
         Fault(
             Finding(

@@ -1,4 +1,4 @@
-"""Ranks that are gone: `dead_rank`, and the `mismatch` of a collective that others ended without."""
+"""Ranks that are gone: `dead_rank`, and the `mismatch` of a collective they ended without."""
 
 import signal
 
@@ -47,7 +47,8 @@ def _dead_rank(case: Case, dead: Column) -> Fault:
     if len(direct):
         meeting = int(direct[np.argmin(waits.since_us[direct])])
         place = evidence.place(waits, meeting)
-        summary += f", leaving {wording.ranks_phrase(waits.waiters(meeting))} in {evidence.place_phrase(waits, meeting)}"
+        left_waiting = wording.ranks_phrase(waits.waiters(meeting))
+        summary += f", leaving {left_waiting} in {evidence.place_phrase(waits, meeting)}"
     stuck_us = int((waits.until_us - waits.since_us)[direct].max(initial=0))
     proof = evidence.of_hang(waits, culprits, waiting, hops, stuck_us)
     proof["killed_from_outside"] = bool(case.fates.killed[dead].all())
@@ -75,7 +76,10 @@ def _manner_of_death(case: Case, rank: int) -> tuple[str, str]:
     if ending.signal is not None and not case.fates.left[rank]:
         advice = "Find what sent the signal: the scheduler, a person or another process."
         if ending.signal == signal.SIGKILL:
-            advice = "Look in that host's kernel log for the out-of-memory killer, then at the scheduler's limits."
+            advice = (
+                "Look for the out-of-memory killer in that host's kernel log, "
+                "then at the scheduler's limits."
+            )
         elif not case.fates.killed[rank]:
             advice = (
                 "Native code crashed. Read that rank's output, and run with PYTHONFAULTHANDLER=1."

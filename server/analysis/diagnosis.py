@@ -103,11 +103,13 @@ def _limits_of_the_data(case: Case, faults: list[Fault]) -> list[str]:
     elif fates.abnormal.any() and not any(fault.halts for fault in faults):
         first = int(np.argmin(np.where(fates.abnormal, fates.ended_us, NEVER)))
         notes.append(
-            f"No rank is to blame for the end: the job seems to have been stopped from outside, rank {first} first."
+            "No rank is to blame for the end: the job seems to have been stopped from outside, "
+            f"rank {first} first."
         )
     if (blind := snapshot.pulses["blind"] != 0).any():
         notes.append(
-            f"Not every operation of {wording.ranks_phrase(listed(blind))} is recorded, so a hang there can be missed."
+            f"Not every operation of {wording.ranks_phrase(listed(blind))} is recorded, "
+            "so a hang there can be missed."
         )
     if not fates.reported.all() and (snapshot.frontier.finished > 0).any():
         notes.append(

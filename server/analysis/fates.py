@@ -14,12 +14,14 @@ from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.analysis.snapshot import Snapshot
 
 _COMMUNICATION_ERROR = re.compile(
-    r"^Dist(Backend|Network|Store)Error|^RuntimeError.*(gloo/transport|NCCL|monitoredBarrier|Operation timed out)",
+    r"^Dist(Backend|Network|Store)Error"
+    r"|^RuntimeError.*(gloo/transport|NCCL|monitoredBarrier|Operation timed out)",
     re.DOTALL,
 )
 _TIMEOUT = re.compile(r"timed out|timeout|monitoredBarrier in", re.IGNORECASE)
 _ASKED_TO_STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _TOGETHER_US = 5_000_000  # a failure later than this after the first is its consequence
+_AT_ONCE_US = 10_000  # sooner than a launcher can react
 _JUST_BEFORE_US = 100_000  # an exception this close before the last operation was still in flight
 
 
@@ -112,6 +114,7 @@ def sort_fates(snapshot: Snapshot, now_us: int, limits: Limits) -> Fates:
         # A launcher stops the others once one has exited, so only an earlier stop is a cause.
         cut_off = (failed_us < NEVER) | victim
         first = own_trouble_us <= own_trouble_us[victim].min(initial=NEVER)
+        first &= own_trouble_us - _AT_ONCE_US <= own_trouble_us[stopped].min(initial=NEVER)
         if cut_off.any() or (reported & ~abnormal).any():
             dead = stopped & early & first
     unheard_us = now_us - np.maximum(snapshot.taken_us, snapshot.watching_since_us)

@@ -27,7 +27,7 @@ class Graph:
     def _distinct(self, vertices: Column, scratch: Column) -> Column:
         positions = np.arange(len(vertices))
         scratch[vertices] = positions
-        return vertices[scratch[vertices] == positions]
+        return vertices.compress(scratch[vertices] == positions)
 
     def hops_to(self, goals: Column) -> Column:
         """For each vertex, the edges on its shortest path to a goal, or -1."""

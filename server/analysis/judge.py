@@ -34,7 +34,7 @@ class Judge:
         self._world_size = world_size
         self._limits = limits
         self._history = History(history)
-        self._watching_since_us = self._judged_us = watching_since_us
+        self.watching_since_us = self._judged_us = watching_since_us
         self._reports: dict[str, _Report] = {}
         self._group_facts: dict[int, Group] = {}
         self._groups: Groups | None = None
@@ -83,7 +83,7 @@ class Judge:
 
     def judge(self, now_us: int) -> Verdict:
         if now_us - self._judged_us > self._limits.silent_after_us:  # we were the ones away
-            self._watching_since_us = now_us
+            self.watching_since_us = now_us
         self._judged_us = now_us
         return self._history.advance(analyze(self.snapshot(), now_us, self._limits), now_us)
 
@@ -139,5 +139,5 @@ class Judge:
             stacks=self._stacks,
             failed_connections=self._failed_connections,
             behind=any(report.behind for report in reports),
-            watching_since_us=self._watching_since_us,
+            watching_since_us=self.watching_since_us,
         )

@@ -6,6 +6,7 @@ from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import Held
 from rankwatch.server.analysis import wording
 from rankwatch.server.analysis.case import Case, Fault
+from rankwatch.server.analysis.evidence import Evidence
 from rankwatch.server.analysis.findings import Finding
 
 _MIN_COUNT = 16
@@ -73,7 +74,7 @@ def _grows(case: Case, rows: Table, kind: int, after_us: int) -> Column:
 
 def _leak(case: Case, rows: Table) -> Fault:
     snapshot = case.snapshot
-    leaks = []
+    leaks: list[Evidence] = []
     remaining = rows
     while len(remaining) and len(leaks) < _MAX_SITES:
         worst = remaining[np.argmax(remaining["count"])]
@@ -95,7 +96,8 @@ def _leak(case: Case, rows: Table) -> Fault:
     site = snapshot.site(worst["site"])
     summary = (
         f"{wording.subject(ranks, 'has', 'have up to')} {worst['count']:,} {what}"
-        f"{f', made at {site}' * bool(site)}, and the number grows by {leaks[0]['per_minute']:,.0f} a minute"
+        f"{f', made at {site}' * bool(site)}, "
+        f"and the number grows by {leaks[0]['per_minute']:,.0f} a minute"
     )
     finding = Finding(
         kind="leak",

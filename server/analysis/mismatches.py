@@ -18,8 +18,8 @@ _MAX_CONFLICTS = 128
 _MAX_SIDES = 8
 _ADVICE = {
     "op": "Every member must call the same collectives in the same order. Look for a branch on the "
-    "rank or on the data, an early exit from a loop, or a caught exception just before these lines.",
-    "count": "Pad the tensors to one size on all ranks, or exchange the sizes first. If the tensors "
+    "rank or on the data, an early exit from a loop, or a caught exception before these lines.",
+    "count": "Pad the tensors to one size on all ranks, or exchange sizes first. If the tensors "
     "are different ones, a rank skipped or added a collective before this point.",
     "dtype": "Cast the tensor to one dtype on all ranks before the call.",
     "reduction": "Pass the same reduction on all ranks.",
@@ -148,7 +148,10 @@ def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
     if error := error_in_flight(snapshot, culprits[0]) if fields == ["op"] else None:
         handling = snapshot.handlings.get(culprits[0])
         if handling and handling.error == error and not fates.victim[culprits[0]]:
-            advice = f"Rank {culprits[0]} {wording.raised(error)} and made this call while handling it; fix that first."
+            advice = (
+                f"Rank {culprits[0]} {wording.raised(error)} "
+                "and made this call while handling it; fix that first."
+            )
     steps = [int(side["step"].max()) for side in sides[:2]]
     if steps[0] != steps[1]:
         advice += " " + wording.sentence(
@@ -212,7 +215,7 @@ def _of_members(case: Case) -> list[_Conflict]:
             culprits=odd_ones_out(sides),
             group=name,
             op="create_group",
-            summary=f"Group {name} was created with members {said[0]}, but {wording.join(said[1:])}.",
+            summary=f"Group {name} has members {said[0]}, but {wording.join(said[1:])}.",
             advice=_ADVICE["members"],
             evidence={"calls": calls},
         )

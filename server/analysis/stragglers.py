@@ -40,7 +40,7 @@ def find_stragglers(case: Case) -> list[Fault]:
     passed_on_us = np.maximum(elsewhere_us - median_by(elsewhere_us, rows["group"]), 0)
     own = passed_on_us < rows["late_us"] / 2
     share, lasting = _extent(
-        case, rows["first_late_us"], rows["last_late_us"], rows["late"], cost_us
+        case, rows["rank"], rows["first_late_us"], rows["last_late_us"], rows["late"], cost_us
     )
     culpable = (
         own & lasting & (rows["late"] >= _MIN_LATE_ARRIVALS) & (typical_us >= _MIN_TYPICAL_US)
@@ -54,12 +54,12 @@ def find_stragglers(case: Case) -> list[Fault]:
 
 
 def _extent(
-    case: Case, first_us: Column, last_us: Column, count: Column, cost_us: Column
+    case: Case, rank: Column, first_us: Column, last_us: Column, count: Column, cost_us: Column
 ) -> tuple[Column, Column]:
     """The share of its stretch that a run of late arrivals costs, and whether it goes on."""
     span_us = np.where(first_us < NEVER, last_us - np.minimum(first_us, last_us), 0)
     interval_us = span_us / np.maximum(count - 1, 1)
-    newest_us = case.snapshot.pulses["progress_us"].max()
+    newest_us = case.snapshot.pulses["progress_us"][rank]
     recent = newest_us - last_us <= np.maximum(_LAPSE_US, 4 * interval_us)
     lasting = recent & (span_us >= (_MIN_SPAN_AT_END_US if case.all_exited else _MIN_SPAN_US))
     return np.minimum(cost_us / np.maximum(span_us + interval_us, 1), 1), lasting
@@ -74,7 +74,7 @@ def _collections_in_turn(case: Case, rows: Table) -> list[Fault]:
     cost_us = np.add.reduceat(rows["collected_us"], starts)
     first_us = np.minimum.reduceat(rows["first_late_us"], starts)
     last_us = np.maximum.reduceat(rows["last_late_us"], starts)
-    share, lasting = _extent(case, first_us, last_us, count, cost_us)
+    share, lasting = _extent(case, rows["rank"][starts], first_us, last_us, count, cost_us)
     costly = (lasting & (count >= _MIN_COLLECTIONS) & (share >= _MIN_SHARE))[run]
     if not costly.any():
         return []
@@ -108,7 +108,8 @@ def _straggler(
         who = f"rank {culprits[0]} on {snapshot.hosts[snapshot.host[culprits[0]]]} keeps"
     summary = (
         f"{who} arriving about {wording.duration(typical_us[order[0]])} late"
-        f"{' in turn' * (bool(in_turn_share) and len(culprits) > 1)}{wording.at(snapshot.site(worst['site']))}, "
+        f"{' in turn' * (bool(in_turn_share) and len(culprits) > 1)}"
+        f"{wording.at(snapshot.site(worst['site']))}, "
         f"which costs {in_turn_share or share[order[0]]:.0%} of the job's time"
     )
     advice = (
@@ -117,7 +118,10 @@ def _straggler(
     )
     if in_turn_share or collected[order[0]] >= 0.5:
         summary += ", because of Python's garbage collector"
-        advice = "Call gc.freeze() after set-up, or gc.disable() and then gc.collect() on all ranks at the same step."
+        advice = (
+            "Call gc.freeze() after set-up, or gc.disable() and then gc.collect() "
+            "on all ranks at the same step."
+        )
     lateness = [
         {
             "rank": int(rows["rank"][row]),

@@ -38,7 +38,7 @@ class Waits:
         self.is_connecting = np.isin(self.op, (Op.RENDEZVOUS, Op.CREATE_GROUP))
         self.is_full = np.bincount(meetings.guest_meeting[~meetings.arrived], minlength=count) == 0
 
-        # When all have arrived, a wait that we only infer may be over: seeing its end needs the GIL.
+        # When all have arrived, a wait that we only infer may be over: polling needs the GIL.
         asleep = snapshot.pulses["activity"][rank[rows]] == Activity.ASLEEP
         pollable = asleep & (flags[rows] & Flag.OPAQUE == 0)
         real = ~self.is_full[row_meeting] | certain[rows] | pollable | (state[rows] == State.FAILED)
@@ -83,7 +83,7 @@ class Waits:
             & ~failed
             & (pulses["began_us"][rank] > np.maximum(events["blocked_us"], events["enqueued_us"]))
         )
-        on_host = (waiting & ~(overtaken & are_point_to_point(op))) | (flags & Flag.HANDLE == 0)
+        on_host = (waiting | (flags & Flag.HANDLE == 0)) & ~(overtaken & are_point_to_point(op))
         blocking = (
             np.where(on_device, state == State.STARTED, on_host | fates.victim[rank]) | failed
         )
@@ -176,4 +176,4 @@ class Waits:
         return np.unique(self.row_rank[self.row_meeting == meeting])
 
     def lacks(self, meeting: int) -> Column:
-        return self.lack_rank[self.lack_meeting == meeting]
+        return self.lack_rank.compress(self.lack_meeting == meeting)
