@@ -74,5 +74,5 @@ def judgeable(events: Table) -> Table:
 
 def _with_known_codes(events: Table) -> Table:
     for name, translation in _EVENT_CODES.items():
-        events[name] = translation[events[name]]
+        events[name] = translation.take(events[name])
     return events

@@ -39,13 +39,14 @@ def serve(
     store: Store,
     limits: Limits,
     access: Access,
+    version: str,
     exit_with_pid: int | None = None,
 ) -> None:
     logging.basicConfig(format="rankwatch: %(message)s", level=logging.WARNING)
     _allow_many_connections()
     hearing = Hearing()
     monitor = Monitor(store, limits, hearing)
-    app = Application(store, hearing, limits, access)
+    app = Application(store, hearing, limits, access, version)
     config = uvicorn.Config(
         app,
         interface="asgi3",

@@ -9,6 +9,7 @@ from contextlib import closing
 from errno import EADDRINUSE
 from pathlib import Path
 
+from rankwatch import __version__
 from rankwatch.cli import options
 from rankwatch.cli.errors import UserError
 from rankwatch.protocol.endpoint import DEFAULT_PORT, check_token
@@ -72,7 +73,7 @@ def execute(args: argparse.Namespace) -> int:
             limits = Limits(hang_after_s=args.hang_after, startup_after_s=args.startup_after)
             access = Access(args.token or "", args.allow_anonymous, args.host)
             print(f"rankwatch: dashboard at {_url_of(listener)}", file=sys.stderr, flush=True)
-            serve(listener, store, limits, access, exit_with_pid=args.exit_with)
+            serve(listener, store, limits, access, __version__, exit_with_pid=args.exit_with)
     return 0
 
 

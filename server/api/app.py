@@ -5,7 +5,6 @@ import time
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
-import rankwatch
 from rankwatch.protocol.endpoint import INGEST_PATH
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api import pages, problems, routes, schemas
@@ -21,10 +20,12 @@ _BINARY_BODY = {
 
 
 class Application:
-    def __init__(self, store: Store, hearing: Hearing, limits: Limits, access: Access) -> None:
+    def __init__(
+        self, store: Store, hearing: Hearing, limits: Limits, access: Access, version: str
+    ) -> None:
         self._access = access
         self._ingest = Ingest(store, hearing, limits)
-        self._api = _build_api(store)
+        self._api = _build_api(store, version)
         self.last_request_s = time.monotonic()
 
     def close(self) -> None:
@@ -40,10 +41,10 @@ class Application:
             await self._api(scope, receive, send)
 
 
-def _build_api(store: Store) -> FastAPI:
+def _build_api(store: Store, version: str) -> FastAPI:
     api = FastAPI(
         title="rankwatch",
-        version=rankwatch.__version__,
+        version=version,
         description="Times are epoch microseconds. Ranks are global.",
         docs_url=None,  # both of these pages load from a CDN
         redoc_url=None,
@@ -53,7 +54,7 @@ def _build_api(store: Store) -> FastAPI:
 
     @api.get("/healthz")
     async def liveness() -> schemas.Liveness:
-        return schemas.Liveness(status="ok", service="rankwatch", version=rankwatch.__version__)
+        return schemas.Liveness(status="ok", service="rankwatch", version=version)
 
     api.include_router(routes.router)
     api.add_api_route(  # for the schema alone: Application hands this path to Ingest itself

@@ -104,7 +104,7 @@ def read_events(
                 return page.end(Cursor(block.position))
             scanned += block.events
             events = events_of(block)
-            events = events[np.argsort(events["enqueued_us"], kind="stable")]
+            events = events.take(np.argsort(events["enqueued_us"], kind="stable"))
             start = cursor.index if block.position == cursor.position else 0
             if (left := page.fill(events, start)) is not None:
                 return page.end(Cursor(block.position, left))

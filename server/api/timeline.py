@@ -14,8 +14,8 @@ from rankwatch.server.store import Job, Reader
 
 MAX_SPANS = 5000
 # What one request may read. Past that, the start of the window is left out.
-MAX_SCANNED_BLOCKS = 10_000
-MAX_SCANNED_EVENTS = 4_000_000
+MAX_SCANNED_BLOCKS = 5000
+MAX_SCANNED_EVENTS = 2_000_000
 _EVENTS_AT_ONCE = 100_000
 
 
@@ -30,7 +30,7 @@ def read_timeline(reader: Reader, job: Job, start_us: int, end_us: int) -> schem
             break
         scanned += block.events
         events = events_of(block)
-        tables.append(events[(_ends(events) >= start_us) & (_starts(events) <= end_us)])
+        tables.append(events.compress((_ends(events) >= start_us) & (_starts(events) <= end_us)))
         found += len(tables[-1])
         pending += len(tables[-1])
         if pending > max(_EVENTS_AT_ONCE, MAX_SPANS):

@@ -5,6 +5,7 @@ from rankwatch.cli.remote import job_path
 from rankwatch.protocol.facts import Site
 from rankwatch.protocol.vocabulary import Op
 from rankwatch.server.api.heatmap import HeatmapBuilder
+from rankwatch.server.api.timeline import MAX_SCANNED_BLOCKS
 from tests.support.batches import Host, event, monotonic_us, open_event
 
 
@@ -73,3 +74,14 @@ def test_the_heatmap_equals_a_count_of_busy_microseconds():
     heatmap = builder.build()
     assert (heatmap.ranks_per_row, heatmap.bin_us) == (3, 4)
     np.testing.assert_allclose(heatmap.share, expected, atol=0.001)
+
+
+def test_a_window_past_the_scan_limit_keeps_its_end_and_says_so(server):
+    host = Host(ranks=[0])
+    first_us = monotonic_us() - 10_000_000
+    blocks = [[event(0, n, first_us + 1000 * n)] for n in range(1, MAX_SCANNED_BLOCKS + 2)]
+    for start in range(0, len(blocks), 1000):
+        host.send(server, *blocks[start : start + 1000])
+    timeline = server.get(job_path(host.job, "timeline"), start_us=0)
+    assert timeline["truncated"]
+    assert {span["seq"] for span in timeline["spans"]} == set(range(2, MAX_SCANNED_BLOCKS + 2))
