@@ -11,7 +11,6 @@ from rankwatch.server.analysis.connections import network_evidence
 from rankwatch.server.analysis.fates import error_in_flight
 from rankwatch.server.analysis.findings import SETTLE_US, Finding, Kind
 
-_SHORTEST_WORK_MEMORY_US = 1_200_000  # two of the agent's samples
 _STALL_ADVICE: dict[int, str] = {
     Activity.STOPPED: "A signal or a debugger stopped the process. Continue it with kill -CONT.",
     Activity.HOLDING_GIL: "A native call holds the GIL and does not return; see the stack's end.",
@@ -50,14 +49,13 @@ def find_absences(case: Case) -> list[Fault]:
         )
         case.is_undecided = True
     absent &= ~unclear
-    pulses = snapshot.pulses
-    memory_us = max(case.limits.hang_after_us // 2, _SHORTEST_WORK_MEMORY_US)
-    working = (pulses["worked_us"] > 0) & (fates.observed_us - pulses["worked_us"] <= memory_us)
-    working &= (pulses["activity"] != Activity.STOPPED) & (
-        pulses["activity"] != Activity.HOLDING_GIL
-    )
     # A host spins while it waits for its device, so there its CPU shows nothing.
-    working &= (hang_us < case.limits.busy_until_us) & ~waits.has_queue & (waits.lag_meeting < 0)
+    working = (
+        case.working
+        & (hang_us < case.limits.busy_until_us)
+        & ~waits.has_queue
+        & (waits.lag_meeting < 0)
+    )
     late = _overdue(root & ~absent & ~fates.silent, startup_us, case.startup_after_us)
     heard = absent & ~unheard
     kinds: list[tuple[Kind, Column, Column]] = [

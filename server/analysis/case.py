@@ -1,15 +1,19 @@
 """One run of the analysis: what every rule is given, and what earlier rules have explained."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from rankwatch.protocol.tables import Column
+from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server.analysis.arrays import NEVER
 from rankwatch.server.analysis.fates import sort_fates
 from rankwatch.server.analysis.findings import SETTLE_US, Finding, Limits
 from rankwatch.server.analysis.snapshot import Snapshot
 from rankwatch.server.analysis.waits import Waits
+
+_SHORTEST_WORK_MEMORY_US = 1_200_000  # two of the agent's samples
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,16 @@ class Case:
         self.timed_out = bool(gave_up.any())
         self.hang_after_us = min(limits.hang_after_us, int(waited_us.min(initial=NEVER)) // 2)
         self.startup_after_us = min(limits.startup_after_us, int(waited_us.min(initial=NEVER)) // 2)
+
+    @cached_property
+    def working(self) -> Column:
+        """The ranks that were lately seen computing or doing I/O."""
+        pulses = self.snapshot.pulses
+        memory_us = max(self.limits.hang_after_us // 2, _SHORTEST_WORK_MEMORY_US)
+        recent = self.fates.observed_us - pulses["worked_us"] <= memory_us
+        frozen = np.isin(pulses["activity"], (Activity.STOPPED, Activity.HOLDING_GIL))
+        working: Column = (pulses["worked_us"] > 0) & recent & ~frozen
+        return working
 
     def has_settled(self, since_us: int, ranks: Column | slice = slice(None)) -> bool:
         """Whether these ranks have all reported on what followed, or never will."""

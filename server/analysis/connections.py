@@ -28,6 +28,11 @@ def find_transport_faults(case: Case) -> list[Fault]:
     waits, fates = case.waits, case.fates
     count = waits.meetings.count
     after_us = np.where(waits.is_connecting, case.startup_after_us, case.hang_after_us)
+    # Gloo's ranks sleep while they wait. If all of them work, a large transfer is under way.
+    on_host = case.snapshot.open["flags"][waits.meetings.first_row] & Flag.DEVICE == 0
+    has_idler = mask_of(waits.row_meeting[~case.working[waits.row_rank]], count)
+    moving = on_host & ~has_idler & ~waits.is_connecting & (not case.timed_out)
+    after_us = np.where(moving, case.limits.busy_until_us, after_us)
     stuck = waits.is_full & waits.is_attended & (waits.still_us >= after_us)
     failed = fates.abnormal[waits.row_rank] & fates.victim[waits.row_rank]
     if case.crash_is_explained:

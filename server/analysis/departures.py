@@ -9,7 +9,7 @@ from rankwatch.server.analysis import evidence, wording
 from rankwatch.server.analysis.arrays import listed, mask_of
 from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.fates import error_in_flight
-from rankwatch.server.analysis.findings import Finding
+from rankwatch.server.analysis.findings import SETTLE_US, Finding
 from rankwatch.server.analysis.mismatches import odd_ones_out
 
 _EVEN_OUT = (
@@ -80,6 +80,11 @@ def _manner_of_death(case: Case, rank: int) -> tuple[str, str]:
                 "Look for the out-of-memory killer in that host's kernel log, "
                 "then at the scheduler's limits."
             )
+        elif ending.signal == signal.SIGABRT and (snapshot.open["rank"] == rank).any():
+            advice = (
+                "It aborted while communicating. Gloo does so when more data comes than it "
+                "expects, so check that the peers' sizes and splits agree with its own."
+            )
         elif not case.fates.killed[rank]:
             advice = (
                 "Native code crashed. Read that rank's output, and run with PYTHONFAULTHANDLER=1."
@@ -126,6 +131,8 @@ def _early_leavers(case: Case) -> list[Fault]:
     to_come = np.setdiff1d(waits.lacks(meeting), left)
     to_come = to_come[~fates.exited[to_come]]
     since_us = max(waits.since_us[meeting], snapshot.pulses["progress_us"][left].max())
+    if (fates.left & ~fates.exited)[left].any():  # its exit status may yet show a failure
+        since_us = max(since_us, fates.ended_us[left][fates.left[left]].max() + SETTLE_US)
     open_vote = abs(len(left) - len(entered)) <= len(to_come) and len(to_come) > 0
     if not case.has_settled(since_us) or (
         open_vote and case.now_us - since_us < case.hang_after_us
@@ -173,7 +180,7 @@ def _extra_collective(
             culprits=culprits,
             waiting=listed(waiting),
             summary=wording.sentence(summary),
-            advice=_EVEN_OUT,
+            advice=_EVEN_OUT + evidence.earlier_divergence(snapshot, calls[0], culprits),
             evidence=proof,
             **place,
         )

@@ -105,6 +105,23 @@ def describe_call(snapshot: Snapshot, calls: Table, group: str) -> Evidence:
     }
 
 
+def earlier_divergence(snapshot: Snapshot, call: np.void, culprits: list[int]) -> str:
+    """Advice on where the culprits first came to a collective of this group by another line."""
+    for calls in snapshot.diverged:
+        if calls["group"][0] != call["group"] or calls["seq"][0] >= call["seq"]:
+            continue
+        odd = calls["site"] == calls["site"][np.argmax(calls["rank"] == culprits[0])]
+        if set(calls["rank"][odd].tolist()) <= set(culprits):
+            own, other = calls.compress(odd), calls.compress(~odd)
+            return (
+                f" The call sites first differed at #{calls['seq'][0]}: "
+                f"{wording.ranks_phrase(np.sort(own['rank']))}"
+                f"{wording.at(snapshot.site(own['site'][0]))}, and others"
+                f"{wording.at(snapshot.site(other['site'][0]))}."
+            )
+    return ""
+
+
 def call_at(waits: Waits, meeting: int) -> np.void:
     call: np.void = waits.snapshot.open[waits.meetings.first_row[meeting]]
     return call

@@ -118,10 +118,11 @@ def sort_fates(snapshot: Snapshot, now_us: int, limits: Limits) -> Fates:
         if cut_off.any() or (reported & ~abnormal).any():
             dead = stopped & early & first
     unheard_us = now_us - np.maximum(snapshot.taken_us, snapshot.watching_since_us)
+    unheard = (unheard_us > limits.silent_after_us) | (snapshot.taken_us < snapshot.known_silent_us)
     gone = exited | (snapshot.pulses["activity"] == Activity.ENDED)
     return Fates(
         reported=reported,
-        silent=reported & ~gone & (unheard_us > limits.silent_after_us),
+        silent=reported & ~gone & unheard,
         exited=exited,
         left=left,
         left_abruptly=abruptly,

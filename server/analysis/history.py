@@ -20,6 +20,12 @@ class History:
         }
         self._seen_us: dict[int, int] = {}
 
+    @property
+    def silence_found_us(self) -> int:
+        """When the open `silent` finding was opened, or 0."""
+        silent = (id_ for id_, fault in self._open.items() if fault.finding.kind == "silent")
+        return max((self._records[id_].opened_us for id_ in silent), default=0)
+
     def advance(self, diagnosis: Diagnosis, now_us: int) -> Verdict:
         earlier = dict(self._open)
         frozen = {id_ for id_, fault in earlier.items() if _is_past_review(fault, diagnosis)}

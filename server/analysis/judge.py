@@ -34,7 +34,7 @@ class Judge:
         self._world_size = world_size
         self._limits = limits
         self._history = History(history)
-        self.watching_since_us = self._judged_us = watching_since_us
+        self._watching_since_us = self._judged_us = watching_since_us
         self._reports: dict[str, _Report] = {}
         self._group_facts: dict[int, Group] = {}
         self._groups: Groups | None = None
@@ -81,9 +81,13 @@ class Judge:
         """Finished events, each once, already on the server's clock."""
         self._new_events.append(events)
 
+    def resume(self, now_us: int) -> None:
+        """Say that the server could not listen until now, so hosts' silence is not theirs."""
+        self._watching_since_us = now_us
+
     def judge(self, now_us: int) -> Verdict:
         if now_us - self._judged_us > self._limits.silent_after_us:  # we were the ones away
-            self.watching_since_us = now_us
+            self.resume(now_us)
         self._judged_us = now_us
         return self._history.advance(analyze(self.snapshot(), now_us, self._limits), now_us)
 
@@ -129,6 +133,8 @@ class Judge:
             open=open_events,
             open_slot=groups.slot_of(groups.index_of(open_events["group"]), open_events["rank"]),
             unmatched=self._matcher.unmatched,
+            diverged=self._matcher.diverged,
+            sends=self._matcher.sends,
             arrivals=self._arrivals.totals(),
             arrivals_span_us=self._arrivals.span_us,
             backlog=gather("backlog", tables.BACKLOG, tables.BACKLOG_TIMES)[0],
@@ -139,5 +145,6 @@ class Judge:
             stacks=self._stacks,
             failed_connections=self._failed_connections,
             behind=any(report.behind for report in reports),
-            watching_since_us=self.watching_since_us,
+            watching_since_us=self._watching_since_us,
+            known_silent_us=self._history.silence_found_us - self._limits.silent_after_us,
         )

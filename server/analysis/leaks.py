@@ -12,6 +12,8 @@ from rankwatch.server.analysis.findings import Finding
 _MIN_COUNT = 16
 _MIN_ROUNDS = 5
 _MIN_STEPS = 5
+_START_UP_GROUPS = 128  # this many, made in quick succession, are taken for start-up
+_START_UP_PACE_US = 250_000
 _MAX_SITES = 8
 _WAIT = "Keep the handle that async_op=True, isend or irecv returns, and call wait() on it."
 # For each kind: how long it must have grown, what it is, and the advice.
@@ -62,12 +64,15 @@ def _grows(case: Case, rows: Table, kind: int, after_us: int) -> Column:
     span_us = rows["last_us"] - rows["first_us"]
     lasting = span_us >= after_us
     if kind == Held.GROUP:  # start-up may be slow, but it takes no optimizer steps
-        lasting |= rows["steps"] >= _MIN_STEPS
+        in_a_row = (span_us < rows["rounds"] * _START_UP_PACE_US) & (
+            rows["count"] <= _START_UP_GROUPS
+        )
+        lasting = (lasting & ~in_a_row) | (rows["steps"] >= _MIN_STEPS)
     # It still grows unless the rank has since done several rounds' worth of other operations.
     stride = (rows["last_operation"] - rows["first_operation"]) / rows["rounds"]
     going_on = pulses["operations"][rank] - rows["last_operation"] <= 4 * stride + 4
     # Dropped handles stay dropped. What is held may be a window that has stopped growing.
-    ended = case.fates.ended_us[rank] <= case.now_us
+    ended = case.fates.left[rank]
     growing: Column = (lasting & (going_on | (kind == Held.DROPPED_WORK))) | (ended & going_on)
     return growing
 

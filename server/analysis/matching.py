@@ -9,7 +9,7 @@ import numpy as np
 
 from rankwatch.protocol import tables
 from rankwatch.protocol.tables import Column, Table
-from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag, State
+from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, NO_PEER, Flag, Op, State
 from rankwatch.server.analysis.arrays import runs
 from rankwatch.server.analysis.groups import Groups
 
@@ -17,6 +17,7 @@ _SEQ_BITS = 40
 _MIN_PENDING_CALLS = 100_000
 _PENDING_CALLS_A_RANK = 256
 _MAX_CONFLICTS = 64
+_KEPT_SENDS = 16384
 
 
 def are_collectives(events: Table) -> Column:
@@ -80,14 +81,22 @@ class Matcher:
     def __init__(self, world_size: int) -> None:
         self._max_pending = max(_MIN_PENDING_CALLS, _PENDING_CALLS_A_RANK * world_size)
         self._pending = np.zeros(0, tables.EVENT)
+        self.sends = np.zeros(0, tables.EVENT)
+        self._diverged: dict[int, Table] = {}
         self._conflicts: dict[tuple[int, bytes, bool], Table] = {}
 
     @property
     def unmatched(self) -> Table:
         return tables.concatenate([*self._conflicts.values(), self._pending], tables.EVENT)
 
+    @property
+    def diverged(self) -> list[Table]:
+        return list(self._diverged.values())
+
     def add(self, events: Table, groups: Groups) -> Table:
         """Returns the collectives that are now whole and agreed, sorted by group and seq."""
+        sends = events.compress(events["op"] == Op.SEND)
+        self.sends = tables.concatenate([self.sends, sends], tables.EVENT)[-_KEPT_SENDS:]
         calls = tables.concatenate(
             [self._pending, events.compress(are_collectives(events))], tables.EVENT
         )
@@ -108,7 +117,21 @@ class Matcher:
             self._keep_conflict(calls.take(lineup.rows(run)))
         waiting = calls.take(np.sort(lineup.order[~whole[lineup.run]]))
         self._pending = tables.concatenate([early, waiting], tables.EVENT)[-self._max_pending :]
-        return calls.take(lineup.order[(whole & ~lineup.differs)[lineup.run]])
+        agreed = calls.take(lineup.order[(whole & ~lineup.differs)[lineup.run]])
+        self._keep_divergence(agreed)
+        return agreed
+
+    def _keep_divergence(self, agreed: Table) -> None:
+        """Equal calls from different lines are no fault, but may be where a later one began."""
+        if len(self._diverged) >= _MAX_CONFLICTS:
+            return
+        starts, run = runs(agreed["group"], agreed["seq"])
+        # A root often has a line of its own.
+        odd = (agreed["site"] != agreed["site"][starts][run]) & (agreed["peer"] == NO_PEER)
+        groups, first = np.unique(agreed["group"][odd], return_index=True)
+        for group, its_run in zip(groups[:_MAX_CONFLICTS].tolist(), run[odd][first], strict=False):
+            if group not in self._diverged:
+                self._diverged[group] = agreed.compress(run == its_run)
 
     def _keep_conflict(self, calls: Table) -> None:
         """A mistake that repeats every step is kept once, at its first sequence number."""

@@ -1,5 +1,6 @@
 """`mismatch`: ranks differ at one sequence number, in their call or in the group's members."""
 
+import signal
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.fates import error_in_flight
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
 from rankwatch.server.analysis.matching import Lineup, are_collectives, sides_of
+from rankwatch.server.analysis.snapshot import Snapshot
 
 _MAX_CONFLICTS = 128
 _MAX_SIDES = 8
@@ -46,7 +48,8 @@ def odd_ones_out(sides: list[Column]) -> list[int]:
 
 def find_mismatches(case: Case) -> list[Fault]:
     merged: list[_Conflict] = []
-    for conflict in sorted(_of_members(case) + _of_calls(case), key=lambda each: each.at_us):
+    conflicts = _of_members(case) + _of_calls(case) + _of_messages(case)
+    for conflict in sorted(conflicts, key=lambda each: each.at_us):
         case.explained |= conflict.meetings
         for index, first in enumerate(merged):
             # One slip shifts all that follows it, in this group and in the culprit's others.
@@ -125,7 +128,8 @@ def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
     to_come = ~fates.exited[members] & ~mask_of(calls["rank"], snapshot.world_size)[members]
     outvoted = len(sides[0]) > len(sides[1]) + to_come.sum() and case.has_settled(at_us, members)
     overdue = case.now_us - at_us >= case.hang_after_us and case.has_settled(at_us, members)
-    if (to_come.any() and not outvoted and not overdue) or (len(unfinished) and not halts):
+    in_flight = not halts and not fates.exited[unfinished["rank"]].all()
+    if in_flight or (to_come.any() and not outvoted and not overdue):
         case.explained |= meetings
         case.crash_is_explained |= crashed
         case.is_undecided |= crashed
@@ -139,11 +143,7 @@ def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
         if field != "members" and len({side[0][field] for side in sides}) > 1
     ]
     fields = ["op"] if "op" in fields else fields
-    said = [
-        f"{wording.ranks_phrase(side['rank'])} called {wording.arguments(side[0], fields)}"
-        f"{wording.at(snapshot.site(side[0]['site']))}"
-        for side in sides[:3]
-    ]
+    said = [_said(snapshot, side, fields) for side in sides[:3]]
     advice = _ADVICE[fields[0]]
     if error := error_in_flight(snapshot, culprits[0]) if fields == ["op"] else None:
         handling = snapshot.handlings.get(culprits[0])
@@ -158,6 +158,7 @@ def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
             f"{wording.subject(sides[1]['rank'], 'is', 'are')} in step {steps[1]}, "
             f"and {wording.ranks_phrase(sides[0]['rank'])} in step {steps[0]}"
         )
+    advice += evidence.earlier_divergence(snapshot, calls[0], culprits)
     finding = Finding(
         kind="mismatch",
         culprits=culprits,
@@ -221,3 +222,50 @@ def _of_members(case: Case) -> list[_Conflict]:
         )
         conflicts.append(_Conflict(finding, 0, meetings, bool(halts)))
     return conflicts
+
+
+def _of_messages(case: Case) -> list[_Conflict]:
+    """Gloo aborts the receiver of a message that does not fit. Both ends are at fault."""
+    snapshot, waits = case.snapshot, case.waits
+    events = snapshot.open
+    aborted = [rank for rank, ending in snapshot.endings.items() if ending.signal == signal.SIGABRT]
+    if not aborted:
+        return []
+    rows = np.flatnonzero(
+        (events["op"] == Op.RECV) & np.isin(events["rank"], aborted) & (snapshot.open_slot >= 0)
+    )
+    sends = tables.concatenate(
+        [snapshot.sends, events.compress(events["op"] == Op.SEND)], tables.EVENT
+    )
+    conflicts = []
+    for row in rows[:_MAX_CONFLICTS]:
+        receive = events[row]
+        too_long = (sends["rank"] == receive["peer"]) & (sends["peer"] == receive["rank"])
+        too_long &= sends["bytes"] > receive["bytes"]
+        for name in ("group", "tag", "seq"):
+            too_long &= sends[name] == receive[name]
+        if not too_long.any():
+            continue
+        sides = [sends.compress(too_long)[:1], events[row : row + 1]]
+        group = snapshot.groups.name(snapshot.groups.slot_group[snapshot.open_slot[row]])
+        sent, received = (_said(snapshot, side, ["count", "dtype"]) for side in sides)
+        finding = Finding(
+            kind="mismatch",
+            culprits=sorted([int(receive["rank"]), int(receive["peer"])]),
+            group=group,
+            seq=int(receive["seq"]),
+            op="recv",
+            summary=f"In group {group}, {sent}, but {received}.",
+            advice="Receive into a tensor of the sender's size and dtype, or send the size first.",
+            evidence={"calls": [evidence.describe_call(snapshot, side, group) for side in sides]},
+        )
+        meetings = mask_of(
+            waits.lack_meeting[waits.lack_rank == receive["rank"]], waits.meetings.count
+        )
+        conflicts.append(_Conflict(finding, int(receive["enqueued_us"]), meetings, halts=True))
+    return conflicts
+
+
+def _said(snapshot: Snapshot, side: Table, fields: list[str]) -> str:
+    site = wording.at(snapshot.site(side[0]["site"]))
+    return f"{wording.ranks_phrase(side['rank'])} called {wording.arguments(side[0], fields)}{site}"

@@ -58,6 +58,8 @@ class Snapshot:
     open: Table  # and each rank's failures since it last communicated
     open_slot: Column  # -1 while the operation's group is unknown
     unmatched: Table  # finished collectives that differ, or that some member has yet to report
+    diverged: Sequence[Table] = ()  # each group's first collective that came from differing lines
+    sends: Table = field(default_factory=lambda: np.zeros(0, tables.EVENT))  # the latest finished
     arrivals: Table  # see `arrivals.ARRIVALS`
     arrivals_span_us: int = 0
     backlog: Table = field(default_factory=lambda: np.zeros(0, tables.BACKLOG))
@@ -71,6 +73,7 @@ class Snapshot:
 
     behind: bool = False  # an agent has more to send
     watching_since_us: int = 0  # silence before this was the server's, not a host's
+    known_silent_us: int = 0  # but a host last heard of before this had been found silent
 
     @property
     def world_size(self) -> int:

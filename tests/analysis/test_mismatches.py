@@ -90,3 +90,25 @@ def test_an_extra_collective_is_not_the_death_of_the_first_rank_to_finish():
     scene.end([2, 3], code=0)
     scene.wait(2)
     assert scene.history == [("mismatch", [0], True)]
+
+
+def test_an_extra_call_that_looks_like_the_next_is_traced_to_its_line():
+    scene = Scene(3)
+    scene.finish(scene.enter([0], site="train.py:30 in log") + scene.enter([1, 2]))
+    scene.finish(scene.enter(range(3)))
+    assert scene.wait(3).records == []
+    scene.enter([0])
+    scene.end([1, 2], code=0)
+    scene.wait(2)
+    assert scene.history == [("mismatch", [0], True)]
+    assert "first differed at #1: rank 0 at train.py:30 in log" in scene.finding.advice
+
+
+def test_a_message_that_does_not_fit_is_not_the_death_of_its_receiver():
+    scene = Scene(3)
+    scene.enter([2], Op.RECV, peer=1, bytes=16)
+    scene.finish(scene.enter([1], Op.SEND, peer=2, count=8, bytes=32))
+    scene.end([2], signal=6)
+    scene.wait(3)
+    assert scene.history == [("mismatch", [1, 2], True)]
+    assert "rank 1 called send of 8 elements" in scene.finding.summary

@@ -203,3 +203,21 @@ def test_a_stuck_teardown_names_who_never_called_it():
     scene.enter([0, 2], Op.DESTROY_GROUP)
     scene.wait(11)
     assert scene.history == [("shutdown", [1], True)]
+
+
+def test_a_transfer_that_keeps_every_rank_working_is_no_hang():
+    scene = Scene(2)
+    scene.enter([0, 1])
+    for pulse in scene.pulses.values():
+        pulse["activity"] = Activity.COMPUTING
+    assert scene.wait(60).records == []
+
+
+def test_a_silent_host_has_not_recovered_because_the_server_was_away():
+    scene = Scene(2)
+    scene.wait(1)
+    scene.unheard = {1}
+    scene.wait(20)
+    scene.now += 600
+    scene.wait(20)
+    assert scene.history == [("silent", [], True)]
