@@ -1,7 +1,7 @@
 /** Keeps a Plotly chart in step with a scene, and reports where the person zooms. */
 
 import { html } from "../ui.js";
-import { useEffect, useRef, useState } from "../vendor/hooks.js";
+import { useEffect, useMemo, useRef, useState } from "../vendor/hooks.js";
 import { buildFigure, heightPx } from "./figure.js";
 import { Tooltip } from "./tooltip.js";
 
@@ -57,7 +57,8 @@ export function Chart({ view, onZoom, onReset }) {
   const [themeChanges, setThemeChanges] = useState(0);
   const [pointer, setPointer] = useState(/** @type {{xPx: number, yPx: number} | null} */ (null));
   const [dragging, setDragging] = useState(false);
-  const scene = { ...view, widthPx };
+  const scene = useMemo(() => ({ ...view, widthPx }), [view, widthPx, themeChanges]);
+  const drawn = useRef(/** @type {Scene | null} */ (null));
 
   useEffect(() => {
     const element = /** @type {HTMLElement} */ (holder.current);
@@ -80,30 +81,35 @@ export function Chart({ view, onZoom, onReset }) {
 
   useEffect(() => {
     // Drawing in the middle of a drag would move the axis under the pointer.
-    if (!ready || !widthPx || dragging || !holder.current) return;
+    if (!ready || !widthPx || dragging || !holder.current || drawn.current === scene) return;
+    drawn.current = scene;
     const { data, layout } = buildFigure(scene);
     Plotly.react(holder.current, data, layout, CONFIG).then((plot) => {
       plot.removeAllListeners("plotly_relayout");
-      plot.removeAllListeners("plotly_doubleclick");
       plot.on("plotly_relayout", (change) => {
         if (Object.keys(change).some((key) => key.includes(".range["))) {
           onZoom(zoomAfter(change, scene));
         }
       });
-      plot.on("plotly_doubleclick", onReset);
     });
-  }, [ready, widthPx, dragging, themeChanges, view]);
+  }, [ready, dragging, scene]);
 
   /** @param {PointerEvent & {currentTarget: HTMLElement}} event */
   function track({ currentTarget, clientX, clientY }) {
     const { left, top } = currentTarget.getBoundingClientRect();
     setPointer({ xPx: clientX - left, yPx: clientY - top });
   }
+  /** @param {MouseEvent} event */
+  function press({ button, detail: clicks }) {
+    setDragging(button === 0);
+    // Plotly's own double click is timed in script, and so is missed while the page draws.
+    if (clicks === 2) onReset();
+  }
   return html`<div
     class="chart"
     onPointerMove=${track}
     onPointerLeave=${() => setPointer(null)}
-    onPointerDown=${(/** @type {PointerEvent} */ event) => setDragging(event.button === 0)}
+    onMouseDownCapture=${press}
   >
     <div ref=${holder} style=${{ height: `${heightPx(view.timeline.world_size)}px` }} />
     ${ready && pointer && !dragging && html`<${Tooltip} scene=${scene} ...${pointer} />`}

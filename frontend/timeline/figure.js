@@ -1,7 +1,7 @@
 /** The timeline as Plotly's traces and layout. The x axis counts seconds from `originUs`. */
 
 import { formatClock, formatDuration, nameCall, spaced } from "../format.js";
-import { blocking, chooseLooks, drawnEndUs, LOOKS } from "./spans.js";
+import { blocking, chooseLooks, drawnEndUs, isMark, LOOKS } from "./spans.js";
 
 /** @import { Finding, Heatmap, Span, Timeline } from "../types.js" */
 /** @import { Look } from "./spans.js" */
@@ -15,10 +15,11 @@ import { blocking, chooseLooks, drawnEndUs, LOOKS } from "./spans.js";
  * @property {number} widthPx
  */
 
-export const MARGIN = { l: 76, r: 12, t: 6, b: 28 };
+export const MARGIN = { l: 76, r: 12, t: 8, b: 28 };
 /** Up to this many ranks all have room, so that zooming is only in time. */
 const MAX_ROOMY_RANKS = 24;
 const MIN_SPAN_PX = 1.2;
+const MIN_SPACED_ROW_PX = 4;
 const MIN_LABELLED_ROW_PX = 18;
 const MAX_CULPRIT_BANDS = 64;
 const TICK_STEPS_S = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600];
@@ -43,6 +44,11 @@ export function usPerPx({ stretch, widthPx }) {
   return (stretch.endUs - stretch.startUs) / Math.max(1, widthPx - MARGIN.l - MARGIN.r);
 }
 
+/** @param {Scene} scene */
+export function rowHeightPx({ timeline, rows }) {
+  return (heightPx(timeline.world_size) - MARGIN.t - MARGIN.b) / (rows[1] - rows[0]);
+}
+
 /** The spans in sight by their look, in the order of drawing. @param {Omit<Scene, "widthPx">} scene */
 export function spansByLook({ timeline, findings, stretch }) {
   const lookOf = chooseLooks(findings);
@@ -63,6 +69,9 @@ export function spansByLook({ timeline, findings, stretch }) {
 function spanTrace(look, spans, scene) {
   const { stretch, originUs } = scene;
   const pixelUs = usPerPx(scene);
+  // Gaps between rows of a pixel or two would only shimmer.
+  const band =
+    rowHeightPx(scene) < MIN_SPACED_ROW_PX && !isMark(spans[0]) ? [-0.5, 0.5] : look.band;
   const x = [];
   const y = [];
   for (const span of spans) {
@@ -70,7 +79,7 @@ function spanTrace(look, spans, scene) {
     const endUs = Math.min(drawnEndUs(span), stretch.endUs + 2000 * pixelUs);
     const left = (startUs - originUs) / 1e6;
     const right = (Math.max(endUs, startUs + MIN_SPAN_PX * pixelUs) - originUs) / 1e6;
-    const [top, bottom] = look.band.map((offset) => span.rank + offset);
+    const [top, bottom] = band.map((offset) => span.rank + offset);
     x.push(left, right, right, left, null);
     y.push(top, top, bottom, bottom, null);
   }
@@ -82,7 +91,7 @@ function spanTrace(look, spans, scene) {
     mode: "none",
     fill: "toself",
     fillcolor: colour,
-    ...(look.hatch && { fillpattern: { ...hatch, solidity: 0.35 } }),
+    ...(look.hatch && { fillpattern: { ...hatch, solidity: 0.22 } }),
     x,
     y,
   };
@@ -132,7 +141,7 @@ function rankTicks({ rows, timeline }, rowPx, culprits) {
   const named = [...culprits.keys()].filter(
     (rank, index, all) => index === 0 || Math.abs(rank - all[index - 1]) >= stride,
   );
-  const ranks = [...named];
+  const ranks = named.filter((rank) => rank >= rows[0] && rank <= rows[1]);
   const first = Math.max(0, Math.ceil(rows[0] / stride) * stride);
   for (let rank = first; rank <= rows[1] && rank < timeline.world_size; rank += stride) {
     if (named.every((culprit) => Math.abs(culprit - rank) >= stride)) ranks.push(rank);
@@ -165,15 +174,16 @@ function rowLabels(stuck, culprits, { rows, stretch, timeline }) {
   return [...texts]
     .filter(([rank]) => rank >= rows[0] && rank <= rows[1])
     .map(([rank, text]) => ({
-      text: escapeLabel(text),
+      text: `&nbsp;${escapeLabel(text)}&nbsp;`,
       xref: "paper",
       x: 1,
       xanchor: "right",
-      xshift: -6,
+      xshift: -10,
       y: rank + 0.05,
       showarrow: false,
       bgcolor: colourOf("--card"),
-      borderpad: 2,
+      bordercolor: colourOf("--card"),
+      borderpad: 3,
       font: { color: colourOf(culprits.has(rank) ? "--bad" : "--text"), size: 12 },
     }));
 }
@@ -191,13 +201,12 @@ export function buildFigure(scene) {
       .flatMap((finding) => finding.culprits.map((rank) => /** @type {const} */ ([rank, finding])))
       .slice(0, MAX_CULPRIT_BANDS),
   );
-  const height = heightPx(timeline.world_size);
-  const rowPx = (height - MARGIN.t - MARGIN.b) / (rows[1] - rows[0]);
+  const rowPx = rowHeightPx(scene);
   const halfBand = Math.max(0.48, 1.5 / rowPx);
   const stuck = groups.find(([look]) => look === LOOKS.hung)?.[1] ?? [];
   const layout = {
     width: widthPx,
-    height,
+    height: heightPx(timeline.world_size),
     margin: { ...MARGIN, autoexpand: false },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
@@ -207,6 +216,7 @@ export function buildFigure(scene) {
     xaxis: {
       range: [stretch.startUs, stretch.endUs].map((us) => (us - originUs) / 1e6),
       ...timeTicks(scene),
+      ticks: "",
       tickangle: 0,
       ticklabeloverflow: "hide past div",
       gridcolor: colourOf("--line"),
@@ -216,6 +226,8 @@ export function buildFigure(scene) {
       range: [rows[1], rows[0]],
       ...rankTicks(scene, rowPx, culprits),
       fixedrange: timeline.world_size <= MAX_ROOMY_RANKS,
+      ticks: "",
+      ticklabeloverflow: "allow",
       ticklabelstandoff: 8,
       showgrid: false,
       zeroline: false,

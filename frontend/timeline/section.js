@@ -36,7 +36,7 @@ function describeWindow({ stretch, stoppedUs }, zoomed) {
   const length = formatDuration((stretch.endUs - stretch.startUs) / 1e6);
   if (zoomed) return `Zoomed to ${length} from ${formatClock(stretch.startUs)}`;
   if (stoppedUs === null) return `${length} up to ${formatClock(stretch.endUs)}`;
-  return `Around the last operation, at ${formatClock(stoppedUs)}`;
+  return `Around where the job stopped, at ${formatClock(stoppedUs)}`;
 }
 
 /** @param {{health: Health}} props */

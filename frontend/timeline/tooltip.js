@@ -9,7 +9,7 @@ import {
   nameCall,
 } from "../format.js";
 import { code, Facts, html } from "../ui.js";
-import { heightPx, MARGIN, usPerPx } from "./figure.js";
+import { MARGIN, rowHeightPx, usPerPx } from "./figure.js";
 import { spanAt } from "./spans.js";
 
 /** @import { Span, Timeline } from "../types.js" */
@@ -57,10 +57,9 @@ function describeBin({ heatmap, start_us, world_size }, row, atUs) {
 /** @param {{scene: import("./figure.js").Scene, xPx: number, yPx: number}} props */
 export function Tooltip({ scene, xPx, yPx }) {
   const { timeline, stretch, rows, widthPx } = scene;
-  const down = (yPx - MARGIN.t) / (heightPx(timeline.world_size) - MARGIN.t - MARGIN.b);
+  const row = rows[0] + (yPx - MARGIN.t) / rowHeightPx(scene);
   const atUs = stretch.startUs + (xPx - MARGIN.l) * usPerPx(scene);
-  if (down < 0 || down > 1 || atUs < stretch.startUs || atUs > stretch.endUs) return null;
-  const row = rows[0] + down * (rows[1] - rows[0]);
+  if (row < rows[0] || row > rows[1] || atUs < stretch.startUs || atUs > stretch.endUs) return null;
   const span = spanAt(timeline.spans, { row, atUs, reachUs: REACH_PX * usPerPx(scene) });
   const description = span ? describeSpan(span) : describeBin(timeline, row, atUs);
   if (!description) return null;

@@ -24,10 +24,17 @@ const LIVE_S = 10;
 const BEFORE_STOP_US = 5e6;
 const AFTER_STOP_US = 10e6;
 
-/** When the last operation began, or null if none is in sight. @param {Timeline} timeline */
-function lastStartUs({ spans }) {
+/**
+ * When a job in trouble began its last operation, or null if there is no such moment to stay at.
+ * @param {Health} health @param {Timeline} recent
+ */
+function findStopUs({ findings, status }, { spans, heatmap }) {
+  const [cause] = blocking(findings);
+  if (!cause) return null;
   const calls = spans.filter((span) => !isMark(span) && (span.open || !isLifecycle(span)));
-  return calls.length ? calls.reduce((last, span) => Math.max(last, span.start_us), 0) : null;
+  if (calls.length) return calls.reduce((last, span) => Math.max(last, span.start_us), 0);
+  // The survivors of a failure may linger for long without communicating.
+  return status === "failed" && !heatmap ? cause.opened_us : null;
 }
 
 /**
@@ -56,7 +63,7 @@ export async function loadTimeline(health, view, previous) {
   }
 
   const recent = await ask({ last_s: view.lastS ?? LIVE_S });
-  const stoppedUs = view === LIVE && blocking(health.findings).length ? lastStartUs(recent) : null;
+  const stoppedUs = view === LIVE ? findStopUs(health, recent) : null;
   if (stoppedUs === null || stoppedUs - BEFORE_STOP_US >= recent.start_us) return fitted(recent);
   // Following the clock would push the last steps off the page, and leave only the wait.
   const endUs = Math.min(recent.now_us, stoppedUs + AFTER_STOP_US);

@@ -1,0 +1,55 @@
+"""The system's Chromium, and pages that fail their test by any error or request to another host."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import Browser, ConsoleMessage, Page, Route, expect, sync_playwright
+
+TIMEOUT_MS = 60_000
+
+
+@pytest.fixture(scope="module")
+def browser() -> Iterator[Browser]:
+    # For a module only: while Playwright runs, its event loop makes asyncio.run() fail.
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("Chromium is not on PATH")
+    expect.set_options(timeout=TIMEOUT_MS)
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        yield launched
+        launched.close()
+
+
+@pytest.fixture
+def provoked() -> list[str]:
+    """A test adds the failed requests that it causes, such as "404". Chromium logs each one."""
+    return []
+
+
+@pytest.fixture
+def page(browser: Browser, provoked: list[str]) -> Iterator[Page]:
+    problems: list[str] = []
+
+    def on_console(message: ConsoleMessage) -> None:
+        failed_request = message.text.startswith("Failed to load resource")
+        excused = failed_request and any(part in message.text for part in provoked)
+        if message.type == "error" and not excused:
+            problems.append(f"{message.text} at {message.location['url']}")
+
+    def refuse(route: Route) -> None:
+        problems.append(f"a request to {route.request.url}")
+        route.abort()
+
+    with browser.new_context(viewport={"width": 1360, "height": 1000}) as context:
+        context.set_default_timeout(TIMEOUT_MS)
+        context.route(lambda url: urlsplit(url).hostname != "127.0.0.1", refuse)
+        opened = context.new_page()
+        opened.on("console", on_console)
+        opened.on("pageerror", lambda error: problems.append(error.stack or error.message))
+        yield opened
+        assert problems == []
