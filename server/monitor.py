@@ -98,7 +98,8 @@ class Monitor:
         now_us = clock.now_us() if now_us is None else now_us
         if self._hearing.was_interrupted():
             for watch in self._watches.values():
-                watch.judge.watching_since_us = watch.since_us = now_us
+                watch.judge.resume(now_us)
+                watch.since_us = now_us
         try:
             with self._store.reading() as reader:
                 jobs = reader.unsettled_jobs()
