@@ -1,6 +1,6 @@
 """What TORCH_DISTRIBUTED_DEBUG=DETAIL says of each faulty job of the zoo, and when.
 
-    python benchmarks/debug_detail.py [--wait 10] [SCENARIO...]
+    python benchmarks/debug_detail.py [--wait 5] [SCENARIO...]
 
 The jobs run without rankwatch. The answer is the first exception that any rank prints.
 """
@@ -26,7 +26,8 @@ def first_error(scenario: Scenario, wait_s: float) -> tuple[float | None, str]:
             if match := _EXCEPTION.search(job.output()):
                 return (time.time() - fault_s if fault_s else None), match[1]
             if exited:
-                return None, f"nothing; the job exits with status {job.process.returncode}"
+                early = "" if fault_s else ", before its fault"
+                return None, f"nothing; the job exits with status {job.process.returncode}{early}"
             if time.time() > (fault_s + wait_s if fault_s else deadline_s):
                 return None, f"nothing in {wait_s:g} s"
             time.sleep(0.02)
@@ -35,7 +36,7 @@ def first_error(scenario: Scenario, wait_s: float) -> tuple[float | None, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO")
-    parser.add_argument("--wait", type=float, default=10, help="seconds to wait after the fault")
+    parser.add_argument("--wait", type=float, default=5, help="seconds to wait after the fault")
     args = parser.parse_args()
     if unknown := set(args.scenarios) - set(SCENARIOS):
         parser.error(f"no such scenario: {', '.join(sorted(unknown))}")

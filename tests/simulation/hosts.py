@@ -130,6 +130,9 @@ class Host:
         latest_us = np.where(ended, self._times["finished_us"], self._times["enqueued_us"])
         np.maximum.at(progress_us, self._local[entered], latest_us[entered])
         pulses["progress_us"] = progress_us + self._clock_us
+        began_us = np.full(len(pulses), min(BEGIN_US, at_us))
+        np.maximum.at(began_us, self._local[entered], self._times["enqueued_us"][entered])
+        pulses["began_us"] = began_us + self._clock_us
         activities = np.full(len(pulses), self._waiting_activity)
         for rank, activity in self._case.activities.items():
             if rank in self._ranks and at_us > self._case.run.idle_us[rank]:

@@ -26,7 +26,8 @@ class Observation:
     output: str = ""
 
     def __str__(self) -> str:
-        return f"{self.said}\n{json.dumps(self.health)}\n{self.output[-1500:]}"
+        findings = [json.dumps(each)[:1500] for each in self.health.get("findings", [])]
+        return "\n".join([f"{self.said} {self.statuses}", *findings, self.output[-1000:]])
 
 
 def follow(server: ServerProcess, scenario: Scenario, name: str, job: RunningJob) -> Observation:

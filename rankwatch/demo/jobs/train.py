@@ -38,11 +38,11 @@ def fit(model: nn.Module, loader: Iterator[torch.Tensor]) -> None:
 
 
 def prefetched_batches(rank: int) -> Iterator[torch.Tensor]:
-    yield from batches(80)
+    yield from batches(85)
     if rank == 2:
         fault("rank 2 waits for a batch from a prefetcher that has died")
         yield queue.Queue[torch.Tensor]().get()
-    yield from batches(80)
+    yield from batches(85)
 
 
 def stuck_loader(rank: int) -> None:
