@@ -3,11 +3,11 @@
 import numpy as np
 
 from rankwatch.protocol.tables import Column
-from rankwatch.protocol.vocabulary import Activity
+from rankwatch.protocol.vocabulary import Activity, Op
 from rankwatch.server.analysis import evidence, wording
 from rankwatch.server.analysis.arrays import greatest_by, listed, mask_of
 from rankwatch.server.analysis.case import Case, Fault
-from rankwatch.server.analysis.connections import network_evidence
+from rankwatch.server.analysis.connections import differing_settings, network_evidence
 from rankwatch.server.analysis.fates import error_in_flight
 from rankwatch.server.analysis.findings import SETTLE_US, Finding, Kind
 
@@ -37,7 +37,6 @@ def find_absences(case: Case) -> list[Fault]:
     hang_us = greatest_by(rank[~starting], lack_us[~starting], size)
     startup_us = greatest_by(rank[starting], lack_us[starting], size)
     lagging = np.flatnonzero(waits.lag_meeting >= 0)
-    lagging = lagging[~case.explained[waits.lag_meeting[lagging]]]
     hang_us[lagging] = np.maximum(hang_us[lagging], waits.still_us[waits.lag_meeting[lagging]])
     after_us = case.limits.hang_after_us if case.crash_is_explained else case.hang_after_us
 
@@ -115,6 +114,7 @@ def _absence(case: Case, kind: Kind, ranks: Column, stuck_by_rank_us: Column) ->
             f" The framework's timeout fires in {wording.duration(proof['timeout_in_s'] * 1e6)}."
         )
     if kind == "startup":
+        advice += differing_settings(case)
         proof |= network_evidence(case, waits.waiters(meeting))
     finding = Finding(
         kind=kind,
@@ -141,6 +141,14 @@ def _whereabouts(case: Case, kind: Kind, rank: int, where: str) -> tuple[str, st
     pulse = snapshot.pulses[rank]
     site = wording.at(evidence.site_of(snapshot, rank))
     activity = int(pulse["activity"])
+    if (
+        kind == "startup"
+        and (snapshot.open["op"][snapshot.open["rank"] == rank] == Op.RENDEZVOUS).any()
+    ):
+        return (
+            f"{who} has not reached the store",
+            "Check that its host reaches MASTER_ADDR and MASTER_PORT.",
+        )
     if kind == "busy":
         return (
             f"{who} is {evidence.activity_phrase(pulse['work'])}{site}",
@@ -174,6 +182,8 @@ def _whereabouts(case: Case, kind: Kind, rank: int, where: str) -> tuple[str, st
         advice = "It still works, but has kept the others very long. Look for an endless loop."
     elif stack is None and activity != Activity.ENDED:
         advice += " No stack could be taken; allowing ptrace lets py-spy take one."
+    if kind == "startup":
+        advice = "Every member must make this call. See what keeps that rank from getting there."
     if activity == Activity.ENDED:
         return f"{who} did not come in time{site}", advice
     return f"{who} is {evidence.activity_phrase(activity)}{site}", advice

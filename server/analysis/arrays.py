@@ -49,6 +49,11 @@ def mask_of(index: Column | list[int], size: int) -> Column:
     return mask
 
 
+def distinct(ranks: Column) -> Column:
+    """Sorted and unique. For small non-negative numbers it is many times faster than np.unique."""
+    return np.flatnonzero(np.bincount(ranks))
+
+
 def listed(mask: Column) -> list[int]:
     indices: list[int] = np.flatnonzero(mask).tolist()
     return indices

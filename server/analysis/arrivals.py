@@ -85,7 +85,9 @@ def _comparable(matched: Table) -> Table:
         return matched
     timed = (matched["state"] == State.COMPLETED) & (matched["started_us"] != 0)
     starts, run = runs(matched["group"], matched["seq"])
-    usable = np.logical_and.reduceat(timed & np.isin(matched["op"], SYMMETRIC_OPS), starts)
+    # Members that come from different lines do different work, as under DDP's join().
+    alike = matched["site"] == matched["site"][starts][run]
+    usable = np.logical_and.reduceat(timed & alike & np.isin(matched["op"], SYMMETRIC_OPS), starts)
     return matched.compress(usable[run])
 
 

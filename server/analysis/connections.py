@@ -1,11 +1,13 @@
 """Faults with nobody absent, and at a job's two ends: `transport`, `startup` and `shutdown`."""
 
+from itertools import islice
+
 import numpy as np
 
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import Flag, Op, State
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed, mask_of
+from rankwatch.server.analysis.arrays import distinct, listed, mask_of
 from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.fates import error_in_flight
 from rankwatch.server.analysis.findings import Finding, Kind
@@ -22,6 +24,24 @@ def network_evidence(case: Case, ranks: Column) -> evidence.Evidence:
     settings.pop("LOCAL_RANK", None)
     addresses = {process.host: process.address for process in processes if process.address}
     return {"settings": settings, "addresses": addresses}
+
+
+def differing_settings(case: Case) -> str:
+    """Advice on the first setting in which the ranks' ways to each other differ."""
+    processes = [
+        each for each in islice(case.snapshot.processes.values(), _MAX_RANKS_READ) if each.joined
+    ]
+    for name in ("MASTER_ADDR", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        ranks_by_value: dict[str, list[int]] = {}
+        for process in processes:
+            ranks_by_value.setdefault(process.settings.get(name, "unset"), []).append(process.rank)
+        if len(ranks_by_value) > 1:
+            rarest = sorted(ranks_by_value.items(), key=lambda item: len(item[1]))[:3]
+            values = [
+                f"{value} on {wording.ranks_phrase(sorted(ranks))}" for value, ranks in rarest
+            ]
+            return f" {name} is {wording.join(values)}."
+    return ""
 
 
 def find_transport_faults(case: Case) -> list[Fault]:
@@ -99,7 +119,7 @@ def _nobody_finishes(case: Case, kind: Kind, meetings: Column) -> Fault:
         culprits=[],
         waiting=listed(waiting),
         summary=wording.sentence(summary),
-        advice=advice,
+        advice=advice + differing_settings(case),
         evidence=proof,
         **evidence.place(waits, meeting),
     )
@@ -144,7 +164,7 @@ def _stuck_teardown(case: Case, rows: Column, oldest: int, stuck_us: int) -> Fau
     snapshot, fates = case.snapshot, case.fates
     groups = snapshot.groups
     group = int(groups.slot_group[snapshot.open_slot[oldest]])
-    inside = np.unique(snapshot.open["rank"][rows])
+    inside = distinct(snapshot.open["rank"][rows])
     members = groups.members(group)
     absent = members[~snapshot.frontier.destroyed[groups.slots(group)] & fates.reported[members]]
     absent = np.setdiff1d(absent[~fates.silent[absent]], inside)

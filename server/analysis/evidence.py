@@ -9,7 +9,7 @@ from rankwatch.protocol.facts import Stack
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import NO_PEER, Activity, Dtype, Op, Reduction, State
 from rankwatch.server.analysis import wording
-from rankwatch.server.analysis.arrays import listed
+from rankwatch.server.analysis.arrays import distinct, listed
 from rankwatch.server.analysis.fates import error_in_flight
 from rankwatch.server.analysis.snapshot import Snapshot
 from rankwatch.server.analysis.waits import Waits
@@ -92,7 +92,7 @@ def describe_call(snapshot: Snapshot, calls: Table, group: str) -> Evidence:
     """One side of a difference: ranks that made the same call."""
     call = calls[0]
     return {
-        "ranks": np.unique(calls["rank"]).tolist(),
+        "ranks": distinct(calls["rank"]).tolist(),
         "op": wording.word(Op, call["op"]),
         "group": group,
         "seq": int(call["seq"]) or None,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwatch.protocol.facts import Ending, Error
-from rankwatch.protocol.tables import Column
-from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Activity, Flag, State
+from rankwatch.protocol.tables import Column, Table
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Activity, Flag, Op, State
 from rankwatch.server.analysis.arrays import NEVER, least_by, mask_of
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.analysis.snapshot import Snapshot
@@ -110,6 +110,9 @@ def sort_fates(snapshot: Snapshot, now_us: int, limits: Limits) -> Fates:
     dead = (crashed | killed) & early
     if size > 1 and not (reported & ~killed).any():
         dead = np.zeros(size, bool)  # the whole job was killed
+    if not dead.any() and not timed_out.any():
+        dead = _first_not_to_connect(snapshot, failures, victim & abnormal)
+        victim &= ~dead
     if not dead.any() and not timed_out.any() and not left.any():
         # A launcher stops the others once one has exited, so only an earlier stop is a cause.
         cut_off = (failed_us < NEVER) | victim
@@ -135,6 +138,18 @@ def sort_fates(snapshot: Snapshot, now_us: int, limits: Limits) -> Fates:
         observed_us=np.where(exited, np.minimum(snapshot.taken_us, ended_us), snapshot.taken_us),
         trouble_us=trouble_us,
     )
+
+
+def _first_not_to_connect(snapshot: Snapshot, failures: Table, ended: Column) -> Column:
+    """With nobody dead before it, a failure to connect is a rank's own, unless all fail alike."""
+    connecting = np.isin(failures["op"], (Op.RENDEZVOUS, Op.CREATE_GROUP)) & ended[failures["rank"]]
+    ranks = failures["rank"][connecting][np.argsort(failures["finished_us"][connecting])].tolist()
+    known = snapshot.failed_connections
+    errors = [known[rank].error if rank in known else "" for rank in ranks]
+    alike = mask_of(
+        [rank for rank, error in zip(ranks, errors, strict=True) if error == errors[0]], len(ended)
+    )
+    return np.zeros_like(alike) if alike.all() else alike
 
 
 def _past_timeout(snapshot: Snapshot) -> Column:

@@ -112,6 +112,8 @@ def _is_same_fault(old: Finding, new: Finding) -> bool:
         and (old.kind in ("straggler", "silent") or not old.culprits)
     ):
         return True
+    if (old.kind, new.kind) == ("dead_rank", "startup"):  # the others then failed in the same way
+        return not new.culprits
     if old.kind in _TRENDS or new.kind in _TRENDS:
         return False
     if old.kind == "mismatch" and new.kind != "mismatch":

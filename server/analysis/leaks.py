@@ -5,6 +5,7 @@ import numpy as np
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import Held
 from rankwatch.server.analysis import wording
+from rankwatch.server.analysis.arrays import distinct
 from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.evidence import Evidence
 from rankwatch.server.analysis.findings import Finding
@@ -87,7 +88,7 @@ def _leak(case: Case, rows: Table) -> Fault:
         minutes = max(int(worst["last_us"] - worst["first_us"]), 1) / 60e6
         leaks.append(
             {
-                "ranks": np.unique(remaining["rank"][alike]).tolist(),
+                "ranks": distinct(remaining["rank"][alike]).tolist(),
                 "what": _KINDS[worst["kind"]][1],
                 "site": snapshot.site(worst["site"]),
                 "count": int(worst["count"]),
@@ -97,7 +98,7 @@ def _leak(case: Case, rows: Table) -> Fault:
         remaining = remaining.compress(~alike)
     worst = rows[np.argmax(rows["count"])]
     _, what, advice = _KINDS[worst["kind"]]
-    ranks = np.unique(rows["rank"][rows["site"] == worst["site"]])
+    ranks = distinct(rows["rank"][rows["site"] == worst["site"]])
     site = snapshot.site(worst["site"])
     summary = (
         f"{wording.subject(ranks, 'has', 'have up to')} {worst['count']:,} {what}"
@@ -106,7 +107,7 @@ def _leak(case: Case, rows: Table) -> Fault:
     )
     finding = Finding(
         kind="leak",
-        culprits=np.unique(rows["rank"]).tolist(),
+        culprits=distinct(rows["rank"]).tolist(),
         op="create_group" if worst["kind"] == Held.GROUP else None,
         summary=wording.sentence(summary),
         advice=advice,

@@ -9,7 +9,7 @@ from rankwatch.protocol import tables
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Op, State
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed, mask_of
+from rankwatch.server.analysis.arrays import distinct, listed, mask_of
 from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.fates import error_in_flight
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
@@ -42,7 +42,7 @@ class _Conflict:
 def odd_ones_out(sides: list[Column]) -> list[int]:
     """All but the largest side, which is first; or all parties in a tie."""
     tie = len(sides[0]) == len(sides[1])
-    ranks: list[int] = np.unique(np.concatenate(sides if tie else sides[1:])).tolist()
+    ranks: list[int] = distinct(np.concatenate(sides if tie else sides[1:])).tolist()
     return ranks
 
 
@@ -61,6 +61,7 @@ def find_mismatches(case: Case) -> list[Fault]:
                 break
         else:
             merged.append(conflict)
+    case.blamed |= case.waits.laggards_in(case.explained)
     return [_conclude(case, conflict) for conflict in merged]
 
 
@@ -72,7 +73,9 @@ def _conclude(case: Case, conflict: _Conflict) -> Fault:
         proof = finding.evidence | {"ranks": ranks}
         return Fault(replace(finding, advice=advice, evidence=proof), halts=False)
     case.crash_is_explained = True
-    waiting, hops = waits.behind(meetings=conflict.meetings)
+    held = waits.laggards_in(conflict.meetings)
+    waiting, hops = waits.behind(held, conflict.meetings)
+    waiting |= held
     waiting[finding.culprits] = False
     stuck_us = int((waits.until_us - waits.since_us)[conflict.meetings].max(initial=0))
     proof = evidence.of_hang(waits, finding.culprits, waiting, hops, stuck_us)
@@ -114,7 +117,10 @@ def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
     if len(sides) < 2:
         return None
     seq, at_us = int(calls["seq"][0]), int(calls["enqueued_us"].max())
-    meetings = (waits.group == group) & (waits.seq == seq) & (waits.op < FIRST_POINT_TO_POINT)
+    of_group = (waits.group == group) & (waits.op < FIRST_POINT_TO_POINT)
+    # Bytes left over from it can jam the group's next collective instead.
+    jammed = of_group & (waits.seq == seq + 1) & waits.is_full & (waits.still_us >= SETTLE_US)
+    meetings = (of_group & (waits.seq == seq)) | jammed
     unfinished = calls.compress(calls["finished_us"] == 0)
     # An open call is stuck only if it was still open well after the last member entered.
     stuck = (fates.observed_us[unfinished["rank"]] - at_us >= SETTLE_US) | fates.abnormal[
@@ -123,7 +129,7 @@ def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
     crashed = bool(
         (calls["state"] == State.FAILED).any() or fates.abnormal[unfinished["rank"]].any()
     )
-    halts = crashed or bool(stuck.any())
+    halts = crashed or bool(stuck.any() or jammed.any())
     members = snapshot.groups.members(group)
     to_come = ~fates.exited[members] & ~mask_of(calls["rank"], snapshot.world_size)[members]
     outvoted = len(sides[0]) > len(sides[1]) + to_come.sum() and case.has_settled(at_us, members)
@@ -191,7 +197,7 @@ def _of_members(case: Case) -> list[_Conflict]:
             continue
         sides = [believers[group] for group in ordered]
         meetings = np.isin(waits.group, variants)
-        expected = np.unique(np.concatenate([groups.members(group) for group in variants]))
+        expected = distinct(np.concatenate([groups.members(group) for group in variants]))
         failed = bool(case.fates.abnormal[expected].any())
         still_us = (waits.until_us - waits.since_us)[meetings].max(initial=0)
         halts = failed or still_us >= SETTLE_US

@@ -4,7 +4,7 @@ import numpy as np
 
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import NEVER, mask_of, runs
+from rankwatch.server.analysis.arrays import NEVER, distinct, mask_of, runs
 from rankwatch.server.analysis.arrivals import median_by
 from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.findings import Finding
@@ -96,7 +96,7 @@ def _straggler(
 ) -> Fault:
     snapshot = case.snapshot
     groups = snapshot.groups
-    culprits = np.unique(rows["rank"]).tolist()
+    culprits = distinct(rows["rank"]).tolist()
     order = np.argsort(-share)[:_MAX_LISTED]
     worst = rows[order[0]]
     group = groups.index_of(rows["group"])

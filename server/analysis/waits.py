@@ -8,7 +8,7 @@ import numpy as np
 
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_MARK, NO_PEER, Activity, Flag, Op, State
-from rankwatch.server.analysis.arrays import NEVER, greatest_by, least_by, mask_of
+from rankwatch.server.analysis.arrays import NEVER, distinct, greatest_by, least_by, mask_of
 from rankwatch.server.analysis.arrivals import SYMMETRIC_OPS
 from rankwatch.server.analysis.fates import Fates
 from rankwatch.server.analysis.graph import Graph
@@ -89,7 +89,7 @@ class Waits:
         )
         certain = np.where(on_device, True, waiting & ~overtaken)
         out = fates.dead | fates.left | fates.silent | (pulses["activity"] == Activity.STOPPED)
-        void = out[rank]
+        void = out[rank] | _left_at_the_door(snapshot, rank, op) & ~failed
         timeouts_us = events["finished_us"][failed & (flags & Flag.TIMED_OUT != 0)]
         if len(timeouts_us):  # who came after the others had given up was absent when it mattered
             too_late = failed & (events["enqueued_us"] > timeouts_us.min())
@@ -172,8 +172,23 @@ class Waits:
         hops = self.graph.hops_to(np.concatenate(goals))
         return hops[: self.size] > 0, hops[self.size :]
 
+    def laggards_in(self, meetings: Column) -> Column:
+        laggards: Column = np.append(meetings, False)[self.lag_meeting]
+        return laggards
+
     def waiters(self, meeting: int) -> Column:
-        return np.unique(self.row_rank[self.row_meeting == meeting])
+        return distinct(self.row_rank[self.row_meeting == meeting])
 
     def lacks(self, meeting: int) -> Column:
         return self.lack_rank.compress(self.lack_meeting == meeting)
+
+
+def _left_at_the_door(snapshot: Snapshot, rank: Column, op: Column) -> Column:
+    """The rendezvous of ranks that do not reach a store which others have reached."""
+    in_rendezvous: Column = op == Op.RENDEZVOUS
+    if not (op == Op.CREATE_GROUP).any():
+        return np.zeros_like(in_rendezvous)
+    # Rank 0 may host the store, and then stays in the rendezvous until all others have come.
+    hosting = in_rendezvous.sum() > 1 or not snapshot.pulses["joined"].all()
+    left_out: Column = in_rendezvous & ~((rank == 0) & hosting)
+    return left_out

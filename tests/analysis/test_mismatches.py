@@ -112,3 +112,13 @@ def test_a_message_that_does_not_fit_is_not_the_death_of_its_receiver():
     scene.wait(3)
     assert scene.history == [("mismatch", [1, 2], True)]
     assert "rank 1 called send of 8 elements" in scene.finding.summary
+
+
+def test_a_rank_left_behind_in_a_mismatch_is_its_victim():
+    scene = Scene(5)
+    calls = scene.enter(range(4), Op.BROADCAST, peer=1) + scene.enter([4], Op.BROADCAST, peer=4)
+    scene.finish(calls[1:])
+    scene.enter(range(1, 5))
+    scene.wait(30)
+    assert scene.history == [("mismatch", [4], True)]
+    assert scene.finding.waiting == [0, 1, 2, 3]

@@ -221,3 +221,15 @@ def test_a_silent_host_has_not_recovered_because_the_server_was_away():
     scene.now += 600
     scene.wait(20)
     assert scene.history == [("silent", [], True)]
+
+
+def test_the_stores_host_is_not_blamed_for_waiting_for_a_rank_with_the_wrong_address():
+    scene = Scene(4, connected=False)
+    for rank in range(4):
+        address = "192.0.2.9" if rank == 3 else "192.0.2.1"
+        scene.tell(Process(rank, f"node{rank}", 5, 1, settings={"MASTER_ADDR": address}))
+    scene.enter([0, 3], Op.RENDEZVOUS)
+    scene.enter([1, 2], Op.CREATE_GROUP)
+    scene.wait(61)
+    assert scene.history == [("startup", [3], True)]
+    assert "MASTER_ADDR is 192.0.2.9 on rank 3 and 192.0.2.1 on ranks 0-2" in scene.finding.advice
