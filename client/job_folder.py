@@ -19,7 +19,9 @@ import rankwatch
 from rankwatch.client.settings import Settings
 from rankwatch.protocol.names import content_id
 
-NOTICE_PREFIX = "notice-"
+_NOTICE_PREFIX = "notice-"
+_SAID_PREFIX = "said-"
+MESSAGE_PREFIXES = (_NOTICE_PREFIX, _SAID_PREFIX)
 _SHARED_MEMORY = "/dev/shm"
 # A container's 64 MB belongs to NCCL and the DataLoader. The size, not the free space, decides,
 # because every rank must come to the same answer.
@@ -74,7 +76,7 @@ def ensure_agent(folder: str, settings: Settings) -> bool:
         # Appended, so that the folder we came from cannot shadow that Python's own packages.
         program = (
             f"import sys; sys.path.append({home!r}); "
-            "from rankwatch.client.agent.main import main; main()"
+            "from rankwatch.client.agent.start import start; start()"
         )
         # Through a shell's `&` and in a session of its own, the agent is nobody's child, holds
         # none of the job's pipes, and outlives a launcher that kills the rank's process group.
@@ -94,9 +96,19 @@ def ensure_agent(folder: str, settings: Settings) -> bool:
         os.close(lock)
 
 
+def is_first_to_say(folder: str, topic: str) -> bool:
+    """False if another rank has given this warning. In doubt, it is given again."""
+    path = os.path.join(folder, f"{_SAID_PREFIX}{content_id(topic):016x}")
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
 def post_notice(folder: str, message: str) -> None:
     """Leave a warning for a rank to print, since the agent has no terminal."""
-    path = os.path.join(folder, f"{NOTICE_PREFIX}{time.monotonic_ns():020}")
+    path = os.path.join(folder, f"{_NOTICE_PREFIX}{time.monotonic_ns():020}")
     with contextlib.suppress(OSError):
         with open(f"{path}.new", "w", encoding="utf-8") as file:
             file.write(message)
@@ -111,7 +123,7 @@ def claim_notices(folder: str) -> list[str]:
         return []
     messages = []
     for name in names:
-        if name.startswith(NOTICE_PREFIX) and not name.endswith(".new"):
+        if name.startswith(_NOTICE_PREFIX) and not name.endswith(".new"):
             path = os.path.join(folder, name)
             with contextlib.suppress(OSError), open(path, encoding="utf-8") as file:
                 message = file.read()

@@ -8,15 +8,20 @@ import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from rankwatch.client import job_folder
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _warned: set[str] = set()
+job_folder_path: str | None = None  # once it is set, a host's ranks give each warning once in all
 
 
 def warn_once(topic: str, message: str) -> None:
-    if topic not in _warned:
-        _warned.add(topic)
+    if topic in _warned:
+        return
+    _warned.add(topic)
+    if job_folder_path is None or job_folder.is_first_to_say(job_folder_path, topic):
         # Not sys.stderr: it may be replaced, closed, or locked by the thread we interrupted.
         with contextlib.suppress(OSError):
             os.write(2, f"rankwatch: {message}\n".encode(errors="replace"))

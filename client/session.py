@@ -9,7 +9,7 @@ import time
 from dataclasses import asdict
 
 import rankwatch
-from rankwatch.client import job_folder
+from rankwatch.client import job_folder, safety
 from rankwatch.client.farewell import Farewell
 from rankwatch.client.housekeeper import Housekeeper
 from rankwatch.client.recorder import Recorder
@@ -41,6 +41,7 @@ class Session:
             "code_map": asdict(code_map),
         }
         self.recorder = Recorder(rank, RingWriter(folder, _ring_layout(), join), code_map)
+        safety.job_folder_path = folder
         self._farewell = Farewell(self.recorder)
         self.housekeeper = Housekeeper(self.recorder, self._farewell, folder, settings)
         self._closed = False

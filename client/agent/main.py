@@ -4,13 +4,12 @@ import contextlib
 import os
 import select
 import shutil
-import signal
-import sys
 import time
 import traceback
 from functools import partial
 
 from rankwatch.client import job_folder
+from rankwatch.client.agent import processes
 from rankwatch.client.agent.background import Background
 from rankwatch.client.agent.courier import Courier
 from rankwatch.client.agent.ranks import JoinedRank
@@ -145,7 +144,7 @@ class Agent:
         self._report_undelivered()
         try:
             for entry in os.scandir(self._folder):
-                is_notice = entry.name.startswith(job_folder.NOTICE_PREFIX)
+                is_notice = entry.name.startswith(job_folder.MESSAGE_PREFIXES)
                 is_leftover = time.time() - entry.stat().st_mtime > _LEFTOVER_AGE_S
                 if is_notice or (is_leftover and not entry.name.endswith(RING_SUFFIX)):
                     os.unlink(entry.path)
@@ -178,13 +177,8 @@ def _clean_up_after_ranks(folder: str) -> None:
         shutil.rmtree(folder)
 
 
-def main() -> None:
-    """Started by `job_folder.ensure_agent`, which passes the folder's lock as a descriptor."""
-    # A scheduler signals every process of a job at once. We must stay to say how the ranks ended,
-    # and we leave by ourselves when they are gone.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
-    folder = sys.argv[-1]
+def main(folder: str, early_descriptors: dict[int, int]) -> None:
+    processes.early_descriptors = early_descriptors
     for _ in range(1 if is_strict() else _MAX_FAILURES):
         try:
             # Each one goes on from what the rings say was delivered.

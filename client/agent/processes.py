@@ -19,6 +19,8 @@ _PIDFD_GET_INFO = 0xC040FF0B  # since Linux 6.15 it keeps the status of a proces
 _PIDFD_INFO = struct.Struct("=Q52xi")
 _PIDFD_INFO_EXIT = 8
 
+early_descriptors: dict[int, int] = {}  # by pid, opened while the agent was loading
+
 
 def monotonic_us() -> int:
     return time.monotonic_ns() // 1000
@@ -78,7 +80,7 @@ class WatchedProcess:
         self.activity = Activity.UNKNOWN
         self.work = Activity.UNKNOWN
         self.worked_us = 0
-        self.exit_descriptor: int | None = None  # readable once it has exited
+        self.exit_descriptor = early_descriptors.pop(pid, None)  # readable once it has exited
         self._start_ticks = -1
         self._baseline: tuple[int, dict[int, tuple[int, int]]] | None = None
         if stat := _stat(pid):
@@ -88,9 +90,8 @@ class WatchedProcess:
                 self.parent, self._start_ticks = stat.parent, stat.start_ticks
                 self.started_us = max(1, min(started_us, known_alive_us))
                 with contextlib.suppress(AttributeError, OSError):
-                    self.exit_descriptor = os.pidfd_open(pid)
-        if self.exit_descriptor is None:
-            self.check_exit()
+                    self.exit_descriptor = self.exit_descriptor or os.pidfd_open(pid)
+        self.check_exit()
 
     def check_exit(self) -> bool:
         """Whether it has ended. Ask promptly: older kernels drop the status with the zombie."""

@@ -81,9 +81,8 @@ def test_a_server_that_cannot_start_is_reported_and_the_command_goes_on(tmp_path
 
 def test_an_earlier_attempts_verdict_is_not_repeated(server, tmp_path):
     name = unique_name("twice")
-    (tmp_path / "end").touch()
-    with Job(tmp_path, watched(server.url, name, scenario("killed_inside_a_call"))) as job:
-        assert job.wait() == 137
+    with Job(tmp_path, watched(server.url, name, scenario("crash", ranks=1))) as job:
+        assert job.wait() == 1
         assert_nothing_left(job)
     assert wait_for_status(server, name, "failed")["findings"]
     again = run_to_end(tmp_path, watched(server.url, name, ["true"]))

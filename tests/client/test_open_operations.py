@@ -43,11 +43,11 @@ def test_a_waiting_collective_is_started_and_the_stack_comes_from_inside(server,
 def test_an_entry_survives_sigkill(server, tmp_path):
     name = unique_name("killed")
     with Job(tmp_path, watched(server.url, name, scenario("killed_inside_a_call"))) as job:
+        server.wait_for_health(name, lambda health: server.events(name))
+        (tmp_path / "die").touch()
         health = server.wait_for_health(name, lambda health: health["findings"])
-        assert (health["findings"][0]["kind"], health["findings"][0]["culprits"]) == (
-            "dead_rank",
-            [0],
-        )
+        finding = health["findings"][0]
+        assert (finding["kind"], finding["culprits"]) == ("dead_rank", [0])
         last = server.events(name, rank=0)[-1]
         assert (last["seq"], last["count"], last["finished_us"]) == (3, 13, None)
         (tmp_path / "end").touch()

@@ -103,8 +103,15 @@ def killed_inside_a_call():
     if RANK == 1:
         wait_for("end")
         return
+    wait_for("die")
     dist.all_reduce(torch.ones(13), async_op=True)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def crash():
+    dist.init_process_group("gloo")
+    train(2)
+    raise ValueError("a bad batch")
 
 
 def exit_while_hung():

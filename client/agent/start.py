@@ -1,0 +1,41 @@
+"""The agent's first moments. NumPy takes a while to load, and a rank may die before it has."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+
+_SCAN_PERIOD_S = 0.01
+
+
+def _hold_ranks(folder: str, early_descriptors: dict[int, int], loaded: threading.Event) -> None:
+    """Only a descriptor that was opened in time tells how a reaped process ended."""
+    while not loaded.is_set():
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder):
+                pid = name.partition("-")[0]
+                if pid.isdecimal() and int(pid) not in early_descriptors:
+                    with contextlib.suppress(AttributeError, OSError):
+                        early_descriptors[int(pid)] = os.pidfd_open(int(pid))
+        loaded.wait(_SCAN_PERIOD_S)
+
+
+def start() -> None:
+    """Run by `job_folder.ensure_agent`, which passes the folder's lock as a descriptor."""
+    # A scheduler signals every process of a job at once. We must stay to say how the ranks ended,
+    # and we leave by ourselves when they are gone.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    folder = sys.argv[-1]
+    early_descriptors: dict[int, int] = {}
+    loaded = threading.Event()
+    scanner = threading.Thread(
+        target=_hold_ranks, args=(folder, early_descriptors, loaded), daemon=True
+    )
+    scanner.start()
+    from rankwatch.client.agent.main import main
+
+    loaded.set()
+    scanner.join()
+    main(folder, early_descriptors)
