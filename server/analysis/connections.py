@@ -130,6 +130,8 @@ def find_shutdown_faults(case: Case) -> list[Fault]:
     snapshot, fates = case.snapshot, case.fates
     events, pulses = snapshot.open, snapshot.pulses
     live = fates.reported & ~fates.exited & ~fates.silent & ~fates.abnormal & ~case.blamed
+    if case.crash_is_explained:
+        live &= ~case.waits.blocked
     destroying = (events["op"] == Op.DESTROY_GROUP) & (events["state"] != State.FAILED)
     rows = np.flatnonzero(destroying & (snapshot.open_slot >= 0))
     rows = rows[live[events["rank"][rows]]]

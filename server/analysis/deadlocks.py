@@ -10,6 +10,7 @@ from rankwatch.server.analysis.findings import SETTLE_US, Finding
 from rankwatch.server.analysis.meetings import are_point_to_point
 from rankwatch.server.analysis.waits import Waits
 
+_QUICK_ROUNDS = 4
 _MAX_PAIRS_WITH_WITNESSES = 32
 
 
@@ -22,8 +23,11 @@ def find_deadlocks(case: Case) -> list[Fault]:
     ]
     lasting = waits.lack_us >= min(SETTLE_US, case.hang_after_us)
     lacks = (lasting | case.timed_out) & waits.blocked[waits.lack_rank]
-    if not lacks.any():
-        return []
+    for _ in range(_QUICK_ROUNDS):  # most chains are short, and go without building a graph
+        rows &= mask_of(waits.lack_meeting[lacks], waits.meetings.count)[waits.row_meeting]
+        lacks &= mask_of(waits.row_rank[rows], size)[waits.lack_rank]
+        if not lacks.any():
+            return []
     cycle = waits.graph_of(rows, lacks).on_cycles()
     ranks, meetings = cycle[:size], cycle[size:]
     if not ranks.any():

@@ -63,7 +63,7 @@ def analyze(snapshot: Snapshot, now_us: int, limits: Limits) -> Diagnosis:
         for fault in found:
             case.crash_is_explained |= fault.halts
             if fault.halts:
-                case.blamed[fault.finding.culprits + fault.finding.waiting] = True
+                case.blamed[fault.finding.culprits] = True
         faults += found
     faults.sort(key=lambda fault: not fault.halts)
     ended = case.all_exited and not snapshot.behind

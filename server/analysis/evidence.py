@@ -9,7 +9,7 @@ from rankwatch.protocol.facts import Stack
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import NO_PEER, Activity, Dtype, Op, Reduction, State
 from rankwatch.server.analysis import wording
-from rankwatch.server.analysis.arrays import distinct, listed
+from rankwatch.server.analysis.arrays import distinct
 from rankwatch.server.analysis.fates import error_in_flight
 from rankwatch.server.analysis.snapshot import Snapshot
 from rankwatch.server.analysis.waits import Waits
@@ -162,7 +162,9 @@ def of_hang(
         "stuck_s": max(0, int(stuck_us // 1_000_000)),
         "ranks": describe_ranks(snapshot, culprits),
         "chain": chain,
-        "stacks": _identical_stacks(snapshot, culprits + listed(waiting)[:_MAX_STACKS_COMPARED]),
+        "stacks": _identical_stacks(
+            snapshot, culprits + np.flatnonzero(waiting)[:_MAX_STACKS_COMPARED].tolist()
+        ),
     }
     if (left_us := _until_timeout_us(waits, hops >= 0)) is not None:
         evidence["timeout_in_s"] = max(0, int(left_us // 1_000_000))

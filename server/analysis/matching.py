@@ -63,7 +63,8 @@ def _arguments(calls: Table) -> Column:
     """What must be equal on all members, besides the count: operation, dtype, reduction, root."""
     packed: Column = calls["peer"].astype(np.int64)
     for name in ("op", "dtype", "reduction"):
-        packed = packed << 8 | calls[name]
+        packed <<= 8
+        packed |= calls[name]
     return packed
 
 

@@ -17,7 +17,7 @@ from rankwatch.protocol.vocabulary import (
     Op,
     State,
 )
-from rankwatch.server.analysis.arrays import expand, least_by, lookup
+from rankwatch.server.analysis.arrays import expand, least_by, lookup, runs
 from rankwatch.server.analysis.matching import collective_key
 from rankwatch.server.analysis.snapshot import Snapshot
 
@@ -72,11 +72,13 @@ def _of_groups(snapshot: Snapshot, rows: Column, void_rows: Column) -> Meetings:
     # A group runs its collectives in order, so a rank's earliest is the one that holds it.
     earliest = seq == least_by(slot, seq, len(groups.slot_rank))[slot]
     rows, slot, seq = rows[earliest], slot[earliest], seq[earliest]
-    keys, row_meeting = np.unique(collective_key(groups.slot_group[slot], seq), return_inverse=True)
-    first_row = np.empty(len(keys), np.int64)
-    first_row[row_meeting[::-1]] = rows[::-1]
+    keys = collective_key(groups.slot_group[slot], seq)
+    order = np.argsort(keys, kind="stable")
+    rows, slot, seq = rows[order], slot[order], seq[order]
+    starts, row_meeting = runs(keys[order])
+    first_row = rows[starts]
     group = groups.slot_group[snapshot.open_slot[first_row]]
-    guest_meeting = np.repeat(np.arange(len(keys)), groups.sizes[group])
+    guest_meeting = np.repeat(np.arange(len(starts)), groups.sizes[group])
     guest_slot = expand(groups.starts[group], groups.sizes[group])
     guest_seq = snapshot.open["seq"][first_row][guest_meeting]  # 0 for a creation
     started = frontier.started.copy()

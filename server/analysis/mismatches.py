@@ -9,7 +9,7 @@ from rankwatch.protocol import tables
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Op, State
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import distinct, listed, mask_of
+from rankwatch.server.analysis.arrays import NEVER, distinct, least_by, listed, mask_of
 from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.fates import error_in_flight
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
@@ -101,10 +101,10 @@ def _of_calls(case: Case) -> list[_Conflict]:
     for run in np.flatnonzero(lineup.differs)[:_MAX_CONFLICTS]:
         rows = lineup.rows(run)
         # A call can be here twice, finished and in an older state. The finished one is first.
-        _, once = np.unique(calls["rank"][rows], return_index=True)
+        first = least_by(calls["rank"][rows], rows, snapshot.world_size)
         its_group = int(group[rows[0]])
         if its_group not in undecided_groups:
-            if conflict := _judge_calls(case, calls.take(rows[once]), its_group):
+            if conflict := _judge_calls(case, calls.take(first[first < NEVER]), its_group):
                 conflicts.append(conflict)
             else:
                 undecided_groups.add(its_group)
@@ -121,20 +121,16 @@ def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
     # Bytes left over from it can jam the group's next collective instead.
     jammed = of_group & (waits.seq == seq + 1) & waits.is_full & (waits.still_us >= SETTLE_US)
     meetings = (of_group & (waits.seq == seq)) | jammed
-    unfinished = calls.compress(calls["finished_us"] == 0)
+    holders = calls["rank"][calls["finished_us"] == 0]
     # An open call is stuck only if it was still open well after the last member entered.
-    stuck = (fates.observed_us[unfinished["rank"]] - at_us >= SETTLE_US) | fates.abnormal[
-        unfinished["rank"]
-    ]
-    crashed = bool(
-        (calls["state"] == State.FAILED).any() or fates.abnormal[unfinished["rank"]].any()
-    )
+    stuck = (fates.observed_us[holders] - at_us >= SETTLE_US) | fates.abnormal[holders]
+    crashed = bool((calls["state"] == State.FAILED).any() or fates.abnormal[holders].any())
     halts = crashed or bool(stuck.any() or jammed.any())
     members = snapshot.groups.members(group)
     to_come = ~fates.exited[members] & ~mask_of(calls["rank"], snapshot.world_size)[members]
     outvoted = len(sides[0]) > len(sides[1]) + to_come.sum() and case.has_settled(at_us, members)
     overdue = case.now_us - at_us >= case.hang_after_us and case.has_settled(at_us, members)
-    in_flight = not halts and not fates.exited[unfinished["rank"]].all()
+    in_flight = not halts and not fates.exited[holders].all()
     if in_flight or (to_come.any() and not outvoted and not overdue):
         case.explained |= meetings
         case.crash_is_explained |= crashed
