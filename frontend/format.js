@@ -2,7 +2,7 @@
 
 /** @param {number} value */
 export function formatCount(value) {
-  return value.toLocaleString("en-US", { maximumFractionDigits: 1 });
+  return value.toLocaleString("en-US", { maximumFractionDigits: value < 100 ? 1 : 0 });
 }
 
 /** @param {number} count @param {string} noun */
@@ -13,7 +13,7 @@ export function plural(count, noun) {
 /** @param {number} seconds */
 export function formatDuration(seconds) {
   /** @param {number} value */
-  const short = (value) => (value < 9.95 ? value.toFixed(1) : value.toFixed(0));
+  const short = (value) => Number(value.toFixed(value < 9.95 ? 1 : 0));
   if (seconds < 0.0009995) return `${Math.round(Math.max(0, seconds) * 1e6)} µs`;
   if (seconds < 0.9995) return `${short(seconds * 1e3)} ms`;
   if (seconds < 59.5) return `${short(seconds)} s`;

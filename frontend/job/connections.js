@@ -1,7 +1,7 @@
 /** How long each rank took to connect: a panel for each phase of each group, a bar for each rank. */
 
 import { getJson, jobPath, usePoll } from "../api.js";
-import { formatDuration, plural, spaced } from "../format.js";
+import { formatDuration, nameRanks, plural, spaced } from "../format.js";
 import { FailureNotice, html } from "../ui.js";
 import { useState } from "../vendor/hooks.js";
 
@@ -36,10 +36,32 @@ function byPhase(all) {
   /** @type {Map<string, Connection[]>} */
   const phases = new Map();
   for (const connection of [...all].sort((a, b) => a.started_us - b.started_us)) {
-    const key = `${connection.phase}/${connection.group}`;
+    const key = `${connection.phase}/${connection.group}/${connection.members}`;
     if (!phases.get(key)?.push(connection)) phases.set(key, [connection]);
   }
   return [...phases].sort(([, a], [, b]) => +b.some(isTroubled) - +a.some(isTroubled));
+}
+
+/** The group's members that have no timing. @param {Connection[]} connections */
+function absentRanks(connections) {
+  const seen = new Set(connections.map((connection) => connection.rank));
+  const absent = [];
+  // Members read like `0-3,9`, or `0-56:8` for every eighth.
+  for (const run of connections[0].members?.split(",") ?? []) {
+    const [first, last = first, stride = 1] = run.split(/[-:]/).map(Number);
+    for (let rank = first; rank <= last; rank += stride) if (!seen.has(rank)) absent.push(rank);
+  }
+  return absent;
+}
+
+/** @param {Connection[]} connections in the order of their arrival */
+function describeArrivals(connections) {
+  const absent = absentRanks(connections);
+  if (absent.length) return html`<strong>Not arrived: ${nameRanks(absent)}.</strong>`;
+  const latest = connections[connections.length - 1];
+  const spreadS = (latest.started_us - connections[0].started_us) / 1e6;
+  if (spreadS === 0) return null;
+  return `Last to arrive: rank ${latest.rank}, ${formatDuration(spreadS)} after the first.`;
 }
 
 /** @param {{connection: Connection, longestMs: number}} props */
@@ -57,8 +79,6 @@ function Phase({ connections }) {
   const [limit, setLimit] = useState(RANKS_AT_FIRST);
   const { phase, group, members } = connections[0];
   const slowest = connections.reduce((a, b) => (b.duration_ms > a.duration_ms ? b : a));
-  const latest = connections[connections.length - 1];
-  const spreadS = (latest.started_us - connections[0].started_us) / 1e6;
   const failure = connections.find((connection) => connection.error);
   const shown = [...connections]
     .sort((a, b) => +isTroubled(b) - +isTroubled(a) || b.duration_ms - a.duration_ms)
@@ -82,7 +102,8 @@ function Phase({ connections }) {
     ${failure && html`<p class="exception">Rank ${failure.rank}: ${failure.error}</p>`}
     <p class="caption">
       Slowest: <strong>rank ${slowest.rank}</strong> on ${slowest.host}.
-      ${spreadS > 0 && ` Last to arrive: rank ${latest.rank}, ${formatDuration(spreadS)} after the first.`}
+      <br />
+      ${describeArrivals(connections)}
     </p>
   </section>`;
 }
@@ -97,7 +118,7 @@ export function ConnectionsSection({ health: { job, attempt } }) {
   return html`<section class="card" aria-label="Connections">
     <header>
       <h2>Connections</h2>
-      <span class="muted">A rank's time includes its wait for those that arrive later.</span>
+      <span class="muted">A rank's time can include its wait for those that arrive later.</span>
     </header>
     ${!!failure?.status && html`<${FailureNotice} failure=${failure} what="the connections" />`}
     ${phases?.length === 0 && html`<p class="muted">No rank has begun to connect.</p>`}

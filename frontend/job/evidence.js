@@ -16,6 +16,7 @@ import { code, Facts, html, Table } from "../ui.js";
 
 const INNERMOST_FRAMES = 8;
 const CULPRITS_UNFOLDED = 2;
+const LIBRARY_FOLDER = /^.*\/(?:site-packages|dist-packages|lib\/python[\d.]+t?)\//;
 
 /** @param {string} title @param {unknown} body */
 function panel(title, body) {
@@ -29,7 +30,10 @@ function panel(title, body) {
 function Stack({ frames, site }) {
   const own = site ? frames.findLastIndex((frame) => frame.endsWith(site)) : -1;
   const cut = Math.max(0, Math.min(frames.length - INNERMOST_FRAMES, own < 0 ? Infinity : own));
-  const lines = frames.map((frame, at) => html`<div class=${at === own && "own"}>${frame}</div>`);
+  const lines = frames.map(
+    (frame, at) =>
+      html`<div class=${at === own && "own"} title=${frame}>${frame.replace(LIBRARY_FOLDER, "")}</div>`,
+  );
   return html`<div class="stack">
     ${
       cut > 0 &&
@@ -55,7 +59,7 @@ function culpritPanel({ rank, host, pid, state, site, step, stack, stack_source,
       ${
         error &&
         html`<p class="exception">${error.type}: ${error.message}</p>
-        ${error.traceback && html`<pre class="stack">${error.traceback}</pre>`}`
+        ${error.traceback && html`<div class="stack traceback"><pre>${error.traceback}</pre></div>`}`
       }
       ${
         !error?.traceback &&
@@ -86,7 +90,7 @@ function callsPanel(calls) {
     const differ = new Set(values).size > 1;
     if (!differ && values[0] === "–") return [];
     const cells = values.map((value) => (differ ? html`<mark>${value}</mark>` : value));
-    return [[differ ? html`<strong>${name} ≠</strong>` : name, ...cells]];
+    return [[differ ? html`<strong class="unbroken">${name} ≠</strong>` : name, ...cells]];
   });
   const headings = ["", ...calls.map((call) => nameRanks(call.ranks))];
   return panel("The calls", html`<${Table} label="Calls" ...${{ headings, rows }} />`);

@@ -162,7 +162,8 @@ function rowLabels(stuck, culprits, { rows, stretch, timeline }) {
   const texts = new Map();
   for (const span of [...stuck].sort((a, b) => b.start_us - a.start_us)) {
     const waited = formatDuration((span.end_us - span.start_us) / 1e6);
-    texts.set(span.rank, `in ${nameCall(span)} for ${waited}`);
+    const group = span.group ? ` of group ${span.group}` : "";
+    texts.set(span.rank, `in ${nameCall(span)}${group} for ${waited}`);
   }
   // A culprit's state is that of now, so it does not belong on a stretch before the trouble.
   const troubleInSight = stuck.length > 0 || stretch.endUs >= timeline.now_us;

@@ -21,10 +21,10 @@ function Legend({ view }) {
       heatmap &&
       html`<span>Time in communication: 0% <i class="heat" /> 100%. Zoom in for single operations.</span>`
     }
-    ${looks.map(
-      ({ label, colour, hatch }) =>
-        html`<span><i data-hatch=${hatch} style=${{ color: `var(${colour})` }} />${label}</span>`,
-    )}
+    ${looks.map(({ label, colour, hatch, band: [top, bottom] }) => {
+      const style = { color: `var(${colour})`, height: `${Math.max(4, 20 * (bottom - top))}px` };
+      return html`<span><i data-hatch=${hatch} style=${style} />${label}</span>`;
+    })}
     ${!heatmap && looks.length === 0 && html`<span>No operations in this window.</span>`}
     ${truncated && html`<strong>Too many to draw: some operations are left out.</strong>`}
     <span class="last">Drag to zoom · Shift-drag to pan · Double-click to go back</span>

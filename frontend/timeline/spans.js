@@ -54,10 +54,11 @@ const STUCK_AFTER_US = 1e6;
  */
 export function chooseLooks(findings) {
   const involved = new Set(blocking(findings).flatMap((one) => one.waiting.concat(one.culprits)));
+  const doomed = blocking(findings).some(({ kind }) => kind === "dead_rank");
   return (span) => {
     if (!isMark(span)) {
-      const old = span.end_us - span.start_us >= STUCK_AFTER_US;
-      if (span.open && old && involved.has(span.rank)) return LOOKS.hung;
+      const stuck = doomed || span.end_us - span.start_us >= STUCK_AFTER_US;
+      if (span.open && stuck && involved.has(span.rank)) return LOOKS.hung;
       if (span.state === "failed") return LOOKS.failed;
     }
     if (isLifecycle(span)) return LOOKS.connecting;

@@ -67,7 +67,7 @@ def test_a_page_waits_for_its_job_and_follows_a_restart(
 def test_failed_and_unfinished_connections_come_first_among_many(
     page: Page, server: ServerProcess
 ) -> None:
-    host = Host(ranks=range(20), name="<i>node</i>")
+    host = Host(ranks=range(20), world_size=21, name="<i>node</i>")
     at_us = monotonic_us() - 500_000
     connections = [
         *(
@@ -86,6 +86,7 @@ def test_failed_and_unfinished_connections_come_first_among_many(
     expect(panel.locator("[data-state=started]")).to_contain_text("rank 1unfinished")
     expect(panel).to_contain_text("Rank 0: <b>refused</b>")
     expect(panel).to_contain_text("on <i>node</i>")
+    expect(panel).to_contain_text("Not arrived: rank 20.")
     panel.get_by_role("button", name="12 other ranks").click()
     expect(panel.locator("li")).to_have_count(20)
 
