@@ -60,7 +60,7 @@ def find_absences(case: Case) -> list[Fault]:
     kinds: list[tuple[Kind, Column, Column]] = [
         ("stall", heard & ~working, hang_us),
         ("startup", late, startup_us),
-        ("busy", heard & working, hang_us),
+        ("busy", _overdue(heard & working, hang_us, after_us), hang_us),
     ]
     faults = [
         _absence(case, kind, ranks, stuck_us) for kind, ranks, stuck_us in kinds if ranks.any()
@@ -88,6 +88,8 @@ def _absence(case: Case, kind: Kind, ranks: Column, stuck_by_rank_us: Column) ->
     direct = waits.lack_meeting[waits.lack_rank == first]
     lags = waits.lag_meeting[first] >= 0
     meeting = int(waits.lag_meeting[first] if lags else direct[np.argmin(waits.since_us[direct])])
+    if kind == "startup":  # it may have been cut short by the launcher
+        stuck_us = min(stuck_us, int(waits.until_us[meeting] - waits.since_us[meeting]))
     where = evidence.place_phrase(waits, meeting, with_site=kind == "startup")
     proof = evidence.of_hang(waits, culprits, waiting, hops, stuck_us)
     doing, advice = _whereabouts(case, kind, first, where)

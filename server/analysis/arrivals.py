@@ -42,7 +42,7 @@ class Arrivals:
 
     def __init__(self) -> None:
         self._previous = self._current = np.zeros(0, ARRIVALS)
-        self._collections = np.zeros(0, tables.EVENT)
+        self._collections = self._latest = np.zeros(0, tables.EVENT)
         self._since_us = self._epoch_since_us = self._until_us = 0
         self._epoch_first_step = 0
 
@@ -60,8 +60,11 @@ class Arrivals:
             kept = tables.concatenate([self._collections, collections], tables.EVENT)
             self._collections = kept[-_KEPT_COLLECTIONS:]
         parts = [self._current, _blocked_time(events)]
-        if len(matched := _comparable(matched)):
-            parts.append(_lateness(matched, host, self._collections))
+        if len(matched := _timed(matched)):
+            calls = tables.concatenate([self._latest, matched], tables.EVENT)
+            own_us = _own_time(calls)[len(self._latest) :]
+            parts.append(_lateness(matched, own_us, host, self._collections))
+            self._latest = _latest_of_each_member(calls)
         self._current = _merge(parts)
         if len(matched):
             self._advance(matched)
@@ -80,15 +83,36 @@ class Arrivals:
             self._epoch_first_step = step
 
 
-def _comparable(matched: Table) -> Table:
+def _timed(matched: Table) -> Table:
     if not len(matched):
         return matched
-    timed = (matched["state"] == State.COMPLETED) & (matched["started_us"] != 0)
     starts, run = runs(matched["group"], matched["seq"])
-    # Members that come from different lines do different work, as under DDP's join().
-    alike = matched["site"] == matched["site"][starts][run]
-    usable = np.logical_and.reduceat(timed & alike & np.isin(matched["op"], SYMMETRIC_OPS), starts)
-    return matched.compress(usable[run])
+    timed = (matched["state"] == State.COMPLETED) & (matched["started_us"] != 0)
+    return matched.compress(np.logical_and.reduceat(timed, starts)[run])
+
+
+def _by_member(calls: Table) -> tuple[Column, Column]:
+    """The order that puts each member's calls in sequence, and where each member starts in it."""
+    order = np.lexsort((calls["seq"], calls["rank"], calls["group"]))
+    return order, runs(calls["group"][order], calls["rank"][order])[0]
+
+
+def _latest_of_each_member(calls: Table) -> Table:
+    order, firsts = _by_member(calls)
+    latest: Table = calls.take(order[firsts - 1])
+    return latest.compress(latest["finished_us"] > latest["finished_us"].max() - _LONGEST_EPOCH_US)
+
+
+def _own_time(calls: Table) -> Column:
+    """The time since the member's previous call in the group let it go: the most that it can be
+    late by. So DDP's buckets count one delay once, and a wait in a broadcast is not passed on."""
+    order, firsts = _by_member(calls)
+    started_us, finished_us = calls["started_us"][order], np.roll(calls["finished_us"][order], 1)
+    free_us = np.where(finished_us <= started_us, finished_us, np.roll(started_us, 1))
+    free_us[firsts] = 0
+    own_us = np.empty(len(calls), np.int64)
+    own_us[order] = started_us - free_us
+    return own_us
 
 
 def _blank(events: Table) -> Table:
@@ -126,22 +150,35 @@ def median_by(values: Column, *keys: Column) -> Column:
     return medians
 
 
-def _lateness(calls: Table, host: Column, collections: Table) -> Table:
+def _clock_skew(calls: Table, host: Column, starts: Column, run: Column) -> tuple[Column, Column]:
+    """For each call, how far its host's clock is ahead within the group, and whether that is known.
+
+    Members finish a symmetric collective together, so what differs there is their clocks.
+    """
+    symmetric = np.isin(calls["op"], SYMMETRIC_OPS)
+    behind_us = calls["finished_us"] - np.minimum.reduceat(calls["finished_us"], starts)[run]
+    median_us = median_by(behind_us, calls["group"], host, symmetric) * symmetric
+    order = np.lexsort((symmetric, host, calls["group"]))
+    firsts, of_host = runs(calls["group"][order], host[order])
+    best = np.empty_like(order)
+    best[order] = order[np.append(firsts[1:], len(order)) - 1][of_host]
+    one_host = np.logical_and.reduceat(host == host[starts][run], starts)[run]
+    return median_us[best], symmetric[best] | one_host
+
+
+def _lateness(calls: Table, own_us: Column, host: Column, collections: Table) -> Table:
     starts, run = runs(calls["group"], calls["seq"])
-    # Members finish together, so what differs between their finishing times is their clocks.
-    skew_us = calls["finished_us"] - np.minimum.reduceat(calls["finished_us"], starts)[run]
-    arrived_us = calls["started_us"] - median_by(skew_us, calls["group"], host[calls["rank"]])
-    late_us = arrived_us - median_by(arrived_us, run)
-    # Several buckets that are late together cost the job that delay once.
-    order = np.lexsort((calls["seq"], calls["rank"], calls["group"]))
-    calls, late_us = calls.take(order), late_us[order]
-    firsts, _ = runs(calls["group"], calls["rank"])
-    since_previous_us = np.diff(calls["started_us"], prepend=0)
-    since_previous_us[firsts] = NEVER
-    late_us = np.minimum(late_us, since_previous_us)
+    skew_us, known = _clock_skew(calls, host[calls["rank"]], starts, run)
+    arrived_us = calls["started_us"] - skew_us
+    # It is late only by as much as somebody waited, which a root that runs ahead does not.
+    longest_us = np.maximum.reduceat(calls["finished_us"] - calls["started_us"], starts)[run]
+    late_us = np.minimum(arrived_us - median_by(arrived_us, run), np.minimum(own_us, longest_us))
+    # Members that come from different lines do different work, as under DDP's join().
+    alike = known & (calls["site"] == calls["site"][starts][run])
+    late_us *= np.logical_and.reduceat(alike, starts)[run]
     late = late_us >= NOTICEABLE_US
     late_us = late_us * late
-    collected = late & (2 * _collection_before(calls, late_us, collections) >= late_us)
+    collected = late & (2 * _collection_before(calls, own_us, collections) >= late_us)
     rows = _blank(calls)
     rows["collectives"], rows["late"], rows["late_us"] = 1, late, late_us
     rows["log_late_us"] = np.log(np.maximum(late_us, 1))
@@ -152,7 +189,7 @@ def _lateness(calls: Table, host: Column, collections: Table) -> Table:
     return rows
 
 
-def _collection_before(calls: Table, late_us: Column, collections: Table) -> Column:
+def _collection_before(calls: Table, own_us: Column, collections: Table) -> Column:
     """The length of the rank's last garbage collection, if it ran since its previous call."""
     if not len(collections):
         return np.zeros(len(calls), np.int64)
@@ -166,9 +203,7 @@ def _collection_before(calls: Table, late_us: Column, collections: Table) -> Col
     order = np.argsort(ended)
     before = np.searchsorted(ended[order], position(calls, "started_us"), side="right") - 1
     last = collections.take(order[np.maximum(before, 0)])
-    firsts, _ = runs(calls["group"], calls["rank"])
-    previous_us = np.roll(calls["started_us"], 1)
-    previous_us[firsts] = calls["started_us"][firsts] - 2 * late_us[firsts]
+    previous_us = calls["started_us"] - own_us
     recent = (before >= 0) & (last["rank"] == calls["rank"]) & (last["finished_us"] > previous_us)
     length_us: Column = (last["finished_us"] - last["started_us"]) * recent
     return length_us
@@ -178,9 +213,11 @@ def _merge(parts: list[Table]) -> Table:
     rows = tables.concatenate(parts, ARRIVALS)
     if not len(rows):
         return rows
-    rows = rows.take(np.lexsort((rows["late_us"], rows["rank"], rows["group"])))
+    # A member's last row gives the site: that of its typical delay, not of one long start-up.
+    typical = rows["log_late_us"] / np.maximum(rows["late"], 1)
+    rows = rows.take(np.lexsort((typical, rows["rank"], rows["group"])))
     starts, _ = runs(rows["group"], rows["rank"])
-    merged: Table = rows.take(np.append(starts[1:], len(rows)) - 1)  # with the costliest site
+    merged: Table = rows.take(np.append(starts[1:], len(rows)) - 1)
     merged["first_late_us"] = np.minimum.reduceat(rows["first_late_us"], starts)
     merged["last_late_us"] = np.maximum.reduceat(rows["last_late_us"], starts)
     for name in _SUMS:

@@ -8,7 +8,7 @@ from rankwatch.protocol.tables import Column
 from rankwatch.server.analysis import evidence, wording
 from rankwatch.server.analysis.arrays import listed, mask_of
 from rankwatch.server.analysis.case import Case, Fault
-from rankwatch.server.analysis.fates import error_in_flight
+from rankwatch.server.analysis.fates import error_in_flight, is_unexplained
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
 from rankwatch.server.analysis.mismatches import odd_ones_out
 
@@ -92,7 +92,7 @@ def _manner_of_death(case: Case, rank: int) -> tuple[str, str]:
         return f"was killed by {wording.signal_name(ending.signal)}{where}", advice
     if ending.code:
         return f"exited with status {ending.code}{where}", "Read that rank's output for the reason."
-    if not ending.script_ended_us and ending.code is None:
+    if is_unexplained(ending):
         advice = (
             "It was killed, or it called os._exit. Read the launcher's output and the kernel log."
         )

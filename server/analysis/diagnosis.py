@@ -13,6 +13,7 @@ from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.connections import find_shutdown_faults, find_transport_faults
 from rankwatch.server.analysis.deadlocks import find_deadlocks
 from rankwatch.server.analysis.departures import find_departures
+from rankwatch.server.analysis.fates import is_unexplained
 from rankwatch.server.analysis.findings import Finding, Limits, Status
 from rankwatch.server.analysis.leaks import find_leaks
 from rankwatch.server.analysis.mismatches import find_mismatches
@@ -71,7 +72,9 @@ def analyze(snapshot: Snapshot, now_us: int, limits: Limits) -> Diagnosis:
         faults=faults,
         quiet_status=_quiet_status(case, ended),
         note=" ".join(case.notes + _limits_of_the_data(case, faults)),
-        is_failing=bool(case.fates.abnormal.any()),
+        is_failing=bool(
+            case.fates.abnormal.any() or (case.fates.left.any() and case.fates.trouble_us < NEVER)
+        ),
         ended=ended and not case.is_undecided,
         silent=case.fates.silent,
     )
@@ -106,6 +109,10 @@ def _limits_of_the_data(case: Case, faults: list[Fault]) -> list[str]:
             "No rank is to blame for the end: the job seems to have been stopped from outside, "
             f"rank {first} first."
         )
+    if not faults and (
+        lost := [rank for rank, each in snapshot.endings.items() if is_unexplained(each)]
+    ):
+        notes.append(f"The exit status of {wording.ranks_phrase(sorted(lost))} is unknown.")
     if (blind := snapshot.pulses["blind"] != 0).any():
         notes.append(
             f"Not every operation of {wording.ranks_phrase(listed(blind))} is recorded, "

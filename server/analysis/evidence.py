@@ -143,11 +143,16 @@ def place_phrase(waits: Waits, meeting: int, *, with_site: bool = False) -> str:
 
 
 def of_hang(
-    waits: Waits, culprits: list[int], waiting: Column, hops: Column, stuck_us: int
+    waits: Waits,
+    culprits: list[int],
+    waiting: Column,
+    hops: Column,
+    stuck_us: int,
+    nearest_hops: int = 0,
 ) -> Evidence:
     """The evidence that every hang has. `hops` gives each meeting's distance from the cause."""
     snapshot = waits.snapshot
-    involved = np.flatnonzero((hops >= 0) & waits.is_attended)
+    involved = np.flatnonzero((hops >= nearest_hops) & waits.is_attended)
     nearest = involved[np.argsort(hops[involved], kind="stable")[:_MAX_LINKS]]
     chain = [
         {

@@ -58,9 +58,14 @@ def error_in_flight(snapshot: Snapshot, rank: int) -> Error | None:
     return stack.handling if stack and stack.taken_us + offset_us >= pulse["progress_us"] else None
 
 
-def _script_ended_well(ending: Ending) -> bool:
-    """A crash while Python shuts down is no early end, and an unknown status is no failure."""
-    if ending.error or ending.code:
+def is_unexplained(ending: Ending) -> bool:
+    """It was killed or called os._exit, and was reaped before the agent saw which."""
+    return not ending.script_ended_us and ending.code is None and ending.signal is None
+
+
+def _script_ended_well(ending: Ending, was_waiting: bool) -> bool:
+    """A crash while Python shuts down is no early end, nor is an unknown status alone."""
+    if ending.error or ending.code or (was_waiting and is_unexplained(ending)):
         return False
     return bool(ending.script_ended_us) or ending.signal is None
 
@@ -73,13 +78,15 @@ def sort_fates(snapshot: Snapshot, now_us: int, limits: Limits) -> Fates:
     exited, left, abruptly, abnormal, victim, crashed, killed, stopped = np.zeros((8, size), bool)
     ended_us, own_trouble_us = np.full((2, size), NEVER)
     overdue = _past_timeout(snapshot) if snapshot.endings else exited
+    waiting = mask_of(snapshot.open["rank"][snapshot.open["flags"] & Flag.WAITING != 0], size)
+    wordless = np.zeros(size, bool)
     for rank, ending in snapshot.endings.items():
         offset_us = int(snapshot.offset_us[rank])
         if not snapshot.taken_us[rank] or not (ending.script_ended_us or ending.exited_us):
             continue
         exited[rank] = bool(ending.exited_us)
         at_us = ended_us[rank] = (ending.script_ended_us or ending.exited_us) + offset_us
-        if _script_ended_well(ending):
+        if _script_ended_well(ending, waiting[rank]):
             victim[rank] = failed_us[rank] <= at_us  # it caught the failure
             left[rank] = not victim[rank]
             abruptly[rank] = bool(ending.exit_site) or not ending.script_ended_us
@@ -92,7 +99,9 @@ def sort_fates(snapshot: Snapshot, now_us: int, limits: Limits) -> Fates:
         text = f"{error.type}: {error.message}" if error else ""
         if error and error.type == "KeyboardInterrupt":
             continue
-        if failed_us[rank] <= at_us or _COMMUNICATION_ERROR.search(text):
+        wordless[rank] = error is None and ending.signal is None
+        wraps_one = error is not None and "/gloo/transport/" in error.traceback
+        if failed_us[rank] <= at_us or wraps_one or _COMMUNICATION_ERROR.search(text):
             victim[rank] = True
             timed_out[rank] |= bool(_TIMEOUT.search(text))
         elif ending.signal == signal.SIGABRT and overdue[rank]:  # by the framework's watchdog
@@ -102,6 +111,16 @@ def sort_fates(snapshot: Snapshot, now_us: int, limits: Limits) -> Fates:
             (stopped if ending.code == 128 + signal.SIGTERM else crashed)[rank] = True
         else:
             (killed if ending.signal == signal.SIGKILL else stopped)[rank] = True
+    # A handler that calls os._exit can be quicker than our poll of the operation that failed.
+    holding = crashed & wordless & mask_of(snapshot.open["rank"], size)
+    if ((crashed | killed | left) & ~holding & ~victim).any():
+        first_cause_us = np.minimum(own_trouble_us, ended_us)[
+            (crashed | killed | left) & ~holding
+        ].min()
+        victim |= holding & (own_trouble_us + _JUST_BEFORE_US >= first_cause_us)
+    else:
+        victim |= holding & (own_trouble_us > own_trouble_us.min())
+    crashed &= ~victim
     trouble_us = int(min(own_trouble_us.min(), failed_us.min()))
     reported = snapshot.taken_us > 0
     # Only a failure that ended a rank starts the clock: one that was caught may be long past.

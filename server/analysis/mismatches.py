@@ -78,7 +78,8 @@ def _conclude(case: Case, conflict: _Conflict) -> Fault:
     waiting |= held
     waiting[finding.culprits] = False
     stuck_us = int((waits.until_us - waits.since_us)[conflict.meetings].max(initial=0))
-    proof = evidence.of_hang(waits, finding.culprits, waiting, hops, stuck_us)
+    # The chain leaves out the mismatch itself, whose members are not in one call.
+    proof = evidence.of_hang(waits, finding.culprits, waiting, hops, stuck_us, nearest_hops=1)
     return Fault(replace(finding, waiting=listed(waiting), evidence=finding.evidence | proof))
 
 

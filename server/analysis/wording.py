@@ -60,7 +60,7 @@ def duration(microseconds: float) -> str:
     seconds = microseconds / 1e6
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+    return f"{int(seconds)} s" if seconds < 120 else f"{int(seconds / 60)} min"
 
 
 def signal_name(number: int) -> str:

@@ -156,3 +156,21 @@ def test_a_job_that_ends_without_destroying_its_group_has_finished():
     scene.end([1], code=0)
     verdict = scene.wait(1)
     assert (verdict.status, verdict.records, verdict.ended) == ("finished", [], True)
+
+
+def test_ranks_that_exit_from_a_handler_before_we_see_their_failure_are_victims():
+    scene = Scene(4)
+    scene.enter([0, 2, 3], flags=0)
+    scene.end([1], script_ended=False, code=1)
+    scene.now += 0.002
+    scene.end([0, 2, 3], script_ended=False, code=1)
+    scene.wait(2)
+    assert scene.history == [("dead_rank", [1], True)]
+
+
+def test_a_rank_that_vanishes_inside_a_collective_has_not_finished():
+    scene = Scene(2)
+    scene.enter([0])
+    scene.end([0], script_ended=False)
+    assert scene.wait(2).status == "failed"
+    assert scene.history == [("dead_rank", [0], True)]

@@ -110,3 +110,34 @@ def test_a_leak_is_a_number_that_grows(kind, row, operations_since, leaks):
         assert leak["site"] == "t.py:5 in f"
         span_us = row["last_us"] - us(1)
         assert leak["per_minute"] == pytest.approx((leak["count"] - 1) * 60e6 / span_us, abs=0.1)
+
+
+@pytest.mark.parametrize("slow", [0, 2])
+def test_a_root_that_waits_in_ddps_buffer_broadcast_does_not_share_the_blame(slow):
+    scene = Scene(4)
+
+    def step(number):
+        began = scene.now
+        free_at = {
+            rank: began + (0.1 if slow == 0 or rank in (0, slow) else 0.051) for rank in range(4)
+        }
+        for rank in range(4):
+            scene.now = began + (0.1 if rank == slow else 0.05)
+            calls = scene.enter([rank], Op.BROADCAST, peer=0)
+            scene.now = free_at[rank] + 0.0005
+            scene.finish(calls)
+        scene.wait(0)
+        scene.now = began
+        meet(scene, {rank: free_at[rank] - began + 0.002 for rank in range(4)})
+
+    train(scene, 60, step)
+    assert scene.history == [("straggler", [slow], True)]
+
+
+def test_a_stragglers_line_is_not_that_of_a_late_start():
+    scene = Scene(2)
+    calls = scene.enter([0], site="train.py:2 in set_up")
+    scene.now += 1
+    scene.finish(calls + scene.enter([1], site="train.py:2 in set_up"))
+    train(scene, 60, lambda _: meet(scene, {0: 0.05, 1: 0.1}))
+    assert "50 ms late at train.py:9 in main" in scene.finding.summary
