@@ -46,6 +46,8 @@ _SCENARIOS = [
              "stall", [5], ["in wait_for_batch"]),
     Scenario("two-stalls", "stalls", 5, "Two ranks are stuck at once",
              "stall", [1, 4], ["in wait_for_batch"]),
+    Scenario("timed-out", "stalls", 3, "The ranks that wait for a stuck one time out and crash",
+             "stall", [1], ["in wait_for_batch"]),
     Scenario("recovery", "stalls", 3, "A rank stalls, then goes on",
              "stall", [2], ["in recovery"], recovers=True),
     Scenario("preprocessing", "stalls", 3, "One rank prepares data while the others wait",

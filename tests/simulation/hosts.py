@@ -46,7 +46,7 @@ class Host:
         ):
             self._lanes[name] = column
         rows = [
-            (*e.call, e.rank, e.step, e.seq, e.enqueued_us, e.started_us, e.finished_us)
+            (*e.call[:-1], e.rank, e.step, e.seq, e.enqueued_us, e.started_us, e.finished_us)
             for e in issued
         ]
         events = self._events = np.zeros(len(rows), EVENT)

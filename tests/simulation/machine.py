@@ -92,11 +92,12 @@ class Machine:
     def _start_next(self, rank: int) -> list[int]:
         """Start a rank's next call. Returns the ranks that this sets free."""
         plan, number, issued = self._plan, self._next[rank], self._issued[rank]
-        compute_us = plan.step_us / self._layout.depth * (0.97 + 0.06 * self._random.random())
+        step = self._layout.steps[rank]
+        work = step[number % len(step)].work * (0.97 + 0.06 * self._random.random())
+        compute_us = 20 + work * plan.step_us / self._layout.depth
         ready_us = self._idle_us[rank] + int(compute_us) + plan.delays_us.get((rank, number), 0)
         if number == len(issued) and plan.steps_ahead:
-            ahead = plan.steps_ahead * len(self._layout.steps[rank])
-            self._enqueue(rank, ahead, self._idle_us[rank])
+            self._enqueue(rank, plan.steps_ahead * len(step), self._idle_us[rank])
         elif number == len(issued):
             self._enqueue(rank, 1, ready_us)
         if number == len(issued) or (rank, number) in plan.freezes:

@@ -21,6 +21,7 @@ class Call(NamedTuple):
     dtype: int = Dtype.FLOAT32
     reduction: int = Reduction.NONE
     flags: int = 0
+    work: int = 1  # the units of computing that come before it
 
 
 @dataclass(frozen=True)
@@ -69,16 +70,20 @@ def random_layout(random: Random, *, largest: bool) -> Layout:
         stage = stages.index(rank)
         wire = WORLD if sends_in_world else mine.get("pipeline", WORLD)
         calls = []
+        owed = 0  # every stage computes as much, whether or not it has a neighbour to send to
         for direction in [1] * micro_batches + [-1] * micro_batches:
             if 0 <= stage - direction < len(stages):
-                calls.append(Call(wire, Op.RECV, 4096, stages[stage - direction]))
+                calls.append(Call(wire, Op.RECV, 4096, stages[stage - direction], work=0))
             if "tensor" in mine:
                 calls.append(Call(mine["tensor"], Op.ALL_REDUCE, 4096, reduction=Reduction.SUM))
             if "expert" in mine:
                 tokens = random.randrange(2000)
                 calls.append(Call(mine["expert"], Op.ALL_TO_ALL, tokens, flags=Flag.UNEVEN))
+            owed += 1
             if 0 <= stage + direction < len(stages):
-                calls.append(Call(wire, Op.SEND, 4096, stages[stage + direction]))
+                calls.append(Call(wire, Op.SEND, 4096, stages[stage + direction], work=owed))
+                owed = 0
+        after_layers = len(calls)
         weights = 8192 * (stage + 1)
         if "data" in mine and sharded:
             calls.append(Call(mine["data"], Op.REDUCE_SCATTER, weights, reduction=Reduction.AVG))
@@ -86,7 +91,9 @@ def random_layout(random: Random, *, largest: bool) -> Layout:
         elif "data" in mine:
             calls.append(Call(mine["data"], Op.ALL_REDUCE, weights, reduction=Reduction.SUM))
         norm = Call(mine.get(clipping_axis, WORLD + 1), Op.ALL_REDUCE, 1, reduction=Reduction.SUM)
-        return [*calls, norm, Call(WORLD, Op.ALL_REDUCE, 2, reduction=Reduction.SUM)]
+        calls += [norm, Call(WORLD, Op.ALL_REDUCE, 2, reduction=Reduction.SUM)]
+        calls[after_layers] = calls[after_layers]._replace(work=1 + owed)
+        return calls
 
     steps = [step_of(rank) for rank in range(world_size)]
     per_stage = 1 + (sizes["tensor"] > 1) + (sizes["expert"] > 1)

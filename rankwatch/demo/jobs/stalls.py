@@ -1,6 +1,7 @@
 """Ranks that wait for one that is alive: stuck, or busy with something else."""
 
 import ctypes
+import datetime
 import hashlib
 import os
 import queue
@@ -102,6 +103,16 @@ def two_stalls(rank: int) -> None:
         fault("ranks 1 and 4 both wait for data")
         wait_for_batch()
     train(10)
+
+
+def timed_out(rank: int) -> None:
+    dist.init_process_group("gloo")
+    impatient = dist.new_group(timeout=datetime.timedelta(seconds=3))
+    train(10, impatient)
+    if rank == 1:
+        fault("rank 1 waits for data until the others time out and crash")
+        wait_for_batch()
+    train(10, impatient)
 
 
 def recovery(rank: int) -> None:
