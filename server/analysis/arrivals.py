@@ -51,7 +51,7 @@ class Arrivals:
         return self._until_us - self._since_us
 
     def totals(self) -> Table:
-        return _merge([self._previous, self._current])
+        return _merge([_merge([self._previous, self._current])], by_site=False)
 
     def add(self, events: Table, matched: Table, host: Column) -> None:
         """`events` are the new ones, and `matched` the collectives that they made whole."""
@@ -76,7 +76,9 @@ class Arrivals:
             self._epoch_first_step = step
         self._until_us = max(self._until_us, int(matched["finished_us"].max()))
         age_us = self._until_us - self._epoch_since_us
-        rounds = abs(step - self._epoch_first_step) if step else self._current["collectives"].max()
+        rounds = abs(step - self._epoch_first_step)
+        if not step:
+            rounds = _merge([self._current], by_site=False)["collectives"].max()
         if age_us >= (_SHORTEST_EPOCH_US if rounds >= _ROUNDS_AN_EPOCH else _LONGEST_EPOCH_US):
             self._previous, self._current = self._current, np.zeros(0, ARRIVALS)
             self._since_us, self._epoch_since_us = self._epoch_since_us, self._until_us
@@ -209,17 +211,22 @@ def _collection_before(calls: Table, own_us: Column, collections: Table) -> Colu
     return length_us
 
 
-def _merge(parts: list[Table]) -> Table:
+def _merge(parts: list[Table], *, by_site: bool = True) -> Table:
+    """Add up each member's rows: for each site, or all together under the costliest site."""
     rows = tables.concatenate(parts, ARRIVALS)
     if not len(rows):
         return rows
-    # A member's last row gives the site: that of its typical delay, not of one long start-up.
-    typical = rows["log_late_us"] / np.maximum(rows["late"], 1)
-    rows = rows.take(np.lexsort((typical, rows["rank"], rows["group"])))
-    starts, _ = runs(rows["group"], rows["rank"])
+    within_member = rows["site"] if by_site else typical_lateness_us(rows) * rows["late"]
+    rows = rows.take(np.lexsort((within_member, rows["rank"], rows["group"])))
+    starts, _ = runs(rows["group"], rows["rank"], rows["site"] * by_site)
     merged: Table = rows.take(np.append(starts[1:], len(rows)) - 1)
     merged["first_late_us"] = np.minimum.reduceat(rows["first_late_us"], starts)
     merged["last_late_us"] = np.maximum.reduceat(rows["last_late_us"], starts)
     for name in _SUMS:
         merged[name] = np.add.reduceat(rows[name], starts)
     return merged
+
+
+def typical_lateness_us(rows: Table) -> Column:
+    mean_us: Column = np.exp(rows["log_late_us"] / np.maximum(rows["late"], 1)) * (rows["late"] > 0)
+    return mean_us

@@ -5,7 +5,7 @@ import numpy as np
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.server.analysis import evidence, wording
 from rankwatch.server.analysis.arrays import NEVER, distinct, mask_of, runs
-from rankwatch.server.analysis.arrivals import median_by
+from rankwatch.server.analysis.arrivals import median_by, typical_lateness_us
 from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.findings import Finding
 
@@ -32,8 +32,7 @@ def find_stragglers(case: Case) -> list[Fault]:
         rows["rank"], rows["blocked_us"] + rows["peer_blocked_us"], snapshot.world_size
     )
     rows = rows.compress(rows["collectives"] > 0)
-    late = np.maximum(rows["late"], 1)
-    typical_us = np.exp(rows["log_late_us"] / late) * (rows["late"] > 0)
+    typical_us = typical_lateness_us(rows)
     cost_us = typical_us * rows["late"]
     # What it waited elsewhere, beyond what its peers did, it has only passed on.
     elsewhere_us = blocked_us[rows["rank"]] - rows["blocked_us"]
