@@ -21,7 +21,8 @@ from rankwatch.protocol.facts import Ending, Process
 from rankwatch.protocol.names import storable
 from rankwatch.protocol.ring import Layout, Word
 
-_FLUSH_LIMIT_S = 0.7  # `rankwatch run` may add 1.2 s, and the promise is 2 s
+_FLUSH_LIMIT_S = 1.0
+_FLUSH_LIMIT_UNDER_RUN_S = 0.4  # that command waits too, and together we may add 2 s
 _RING_EVENTS = range(16, 1 << 24)
 
 settings: Settings | None = None
@@ -76,7 +77,8 @@ class Session:
         words = self.recorder.writer.words
         words[Word.CLOSING] = 1
         self.housekeeper.keep_agent_running()  # or nobody would report, and remove our files
-        deadline_s = time.monotonic() + _FLUSH_LIMIT_S
+        limit_s = _FLUSH_LIMIT_UNDER_RUN_S if "RANKWATCH_HOME" in os.environ else _FLUSH_LIMIT_S
+        deadline_s = time.monotonic() + limit_s
         while not words[Word.FLUSHED] and time.monotonic() < deadline_s:
             time.sleep(0.005)
         self.housekeeper.print_notices()

@@ -77,7 +77,7 @@ def _kernel(
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         observer = None if keys.has(meta) else find_observer()  # fake tensors move nothing
-        caller = sys._getframe().f_back
+        caller = sys._getframe().f_back if observer else None
         operation = observer.enter(operator, args, caller) if observer else None
         if observer is None or operation is None:
             return redispatch(keys & later_keys, *args, **kwargs)

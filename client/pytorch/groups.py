@@ -8,6 +8,7 @@ import functools
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import parse_qs, urlsplit
@@ -29,14 +30,19 @@ _PRETEND_BACKENDS = ("fake", "threaded")
 class _Attachment:
     def __init__(self, torch: Any, c10d: Any) -> None:
         self._torch = torch
-        self._c10d = c10d
+        # Python clears a module that is still held at exit. This one's would then destroy the
+        # groups, and Gloo's destructor waits for a hung collective where the process would exit.
+        self._c10d = weakref.proxy(c10d)
+        self._is_finalizing = sys.is_finalizing  # our own globals may be gone by then
         self._watch: Watch | None = None
         self._hook: object = None
         self._hook_was_tried = False
 
     def watch(self) -> Watch | None:
         watch = self._watch
-        return watch if watch is not None and watch.session is session.current else None
+        if watch is None or self._is_finalizing():
+            return None
+        return watch if watch.session is session.current else None
 
     def _works(self) -> Works | None:
         watch = self.watch()

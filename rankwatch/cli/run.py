@@ -13,9 +13,9 @@ from rankwatch.cli.errors import UserError
 from rankwatch.cli.options import add_setting, port, seconds
 from rankwatch.protocol.endpoint import DEFAULT_PORT
 
-# A rank may have waited 0.7 s already, and we may add 2 s to an exit in all.
+# A rank may have waited 0.4 s already, and we may add 2 s to an exit in all.
 _AGENT_LIMIT_S = 0.9
-_CLOSING_LIMIT_S = 1.2
+_CLOSING_LIMIT_S = 1.1
 _SERVER_SETTINGS = ("hang_after", "startup_after", "db")
 
 
@@ -99,6 +99,8 @@ def execute(args: argparse.Namespace) -> int:
         status = child.wait(pid)
         ended_s = time.monotonic()
         while os.path.exists(folder) and time.monotonic() < ended_s + _AGENT_LIMIT_S:
+            for warning in job_folder.claim_notices(folder):  # no rank is left to say it
+                say(warning)
             time.sleep(0.01)
         counts = [int(word) for word in report.read().split() if word.isdecimal()]
 

@@ -23,6 +23,13 @@ def test_a_rank_exits_with_a_hung_collective_open(server, tmp_path):
     assert (last["seq"], last["count"], last["finished_us"]) == (3, 13, None)
 
 
+def test_a_destructor_can_communicate_while_python_ends(server, tmp_path):
+    name = unique_name("destructor")
+    command = watched(server.url, name, scenario("communicate_while_python_ends"))
+    job = run_watched(server, name, tmp_path, command)
+    assert job.output.splitlines()[1:] == ["cleaned up with 2"] * 2
+
+
 def test_a_forked_child_leaves_its_parents_record_alone(server, tmp_path):
     name = unique_name("forks")
     job = run_watched(server, name, tmp_path, watched(server.url, name, scenario("forks")))

@@ -43,7 +43,9 @@ def undelivered(job):
 
 
 def test_with_no_server_run_warns_once_and_counts(tmp_path, port_of_ours):
-    with Job(tmp_path, watched(url_of(port_of_ours), "job", scenario("short"))) as job:
+    with Job(tmp_path, watched(url_of(port_of_ours), "job", scenario("short_then_wait"))) as job:
+        job.wait_for_output("cannot report to the server")
+        (tmp_path / "end").touch()
         assert job.wait() == 0, job.output
         assert_nothing_left(job)
     assert job.output.count("trained") == 2
@@ -54,6 +56,8 @@ def test_with_no_server_run_warns_once_and_counts(tmp_path, port_of_ours):
 def test_with_no_server_init_warns_once_counts_and_leaves_no_thread(tmp_path, port_of_ours):
     env = {"RANKWATCH_SERVER": url_of(port_of_ours)}
     with Job(tmp_path, scenario("threads_at_exit"), env) as job:
+        job.wait_for_output("cannot report to the server")
+        (tmp_path / "end").touch()
         assert job.wait() == 0, job.output
         assert_nothing_left(job)
     assert url_of(port_of_ours) in only_warning(job)
@@ -63,10 +67,12 @@ def test_with_no_server_init_warns_once_counts_and_leaves_no_thread(tmp_path, po
 
 def test_a_server_that_never_answers_holds_nothing_up(tmp_path, port_of_ours):
     port_of_ours.listen()
-    with Job(tmp_path, watched(url_of(port_of_ours), "job", scenario("short"))) as job:
+    with Job(tmp_path, watched(url_of(port_of_ours), "job", scenario("short_then_wait"))) as job:
+        job.wait_for_output("cannot report to the server")
+        (tmp_path / "end").touch()
         assert job.wait() == 0, job.output
         assert_nothing_left(job)
-    assert len(warnings_of(job)) <= 1
+    assert "no answer" in only_warning(job)
     assert undelivered(job) >= SHORT_JOB_EVENTS
 
 

@@ -1,7 +1,6 @@
 """Small jobs that the tests steer: a rank goes on when a file of the awaited name appears."""
 
 import atexit
-import ctypes
 import os
 import signal
 import sys
@@ -34,6 +33,11 @@ def short():
     train(20)
     dist.destroy_process_group()
     print("trained")
+
+
+def short_then_wait():
+    short()
+    wait_for("end")
 
 
 def three_stages():
@@ -121,9 +125,20 @@ def exit_while_hung():
         wait_for("end")
         return
     print(f"rank 0 is pid {os.getpid()}.")
-    # Kept for ever, or Gloo's own destructor would wait for the collective, with or without us.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
     dist.all_reduce(torch.ones(13), async_op=True)
+
+
+class Cleaner:
+    def __del__(self, dist=dist, ones=torch.ones, write=os.write):
+        dist.all_reduce(total := ones(1))
+        dist.destroy_process_group()
+        write(1, b"cleaned up with %d\n" % total.item())
+
+
+def communicate_while_python_ends():
+    dist.init_process_group("gloo")
+    train(2)
+    sys.modules["cleaner"] = Cleaner()
 
 
 def forks():
@@ -148,7 +163,7 @@ def threads_at_exit():
     # Handlers run last in, first out, so this one runs after rankwatch's.
     atexit.register(lambda: print("threads:", [each.name for each in threading.enumerate()]))
     rankwatch.init()
-    short()
+    short_then_wait()
 
 
 globals()[sys.argv[1]]()
