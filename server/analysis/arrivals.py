@@ -26,6 +26,8 @@ ARRIVALS = np.dtype(
         ("rank", "<i8"),
         ("first_late_us", "<i8"),
         ("last_late_us", "<i8"),
+        ("first_us", "<i8"),  # the stretch that its blocked time is taken from
+        ("last_us", "<i8"),
         ("site", "<i8"),
     ]
     + [(name, "<f8") for name in _SUMS]
@@ -43,12 +45,8 @@ class Arrivals:
     def __init__(self) -> None:
         self._previous = self._current = np.zeros(0, ARRIVALS)
         self._collections = self._latest = np.zeros(0, tables.EVENT)
-        self._since_us = self._epoch_since_us = self._until_us = 0
+        self._epoch_since_us = self._until_us = 0
         self._epoch_first_step = 0
-
-    @property
-    def span_us(self) -> int:
-        return self._until_us - self._since_us
 
     def totals(self) -> Table:
         return _merge([_merge([self._previous, self._current])], by_site=False)
@@ -71,8 +69,8 @@ class Arrivals:
 
     def _advance(self, matched: Table) -> None:
         step = int(matched["step"].max())
-        if not self._since_us:
-            self._since_us = self._epoch_since_us = int(matched["started_us"].min())
+        if not self._epoch_since_us:
+            self._epoch_since_us = int(matched["started_us"].min())
             self._epoch_first_step = step
         self._until_us = max(self._until_us, int(matched["finished_us"].max()))
         age_us = self._until_us - self._epoch_since_us
@@ -81,7 +79,7 @@ class Arrivals:
             rounds = _merge([self._current], by_site=False)["collectives"].max()
         if age_us >= (_SHORTEST_EPOCH_US if rounds >= _ROUNDS_AN_EPOCH else _LONGEST_EPOCH_US):
             self._previous, self._current = self._current, np.zeros(0, ARRIVALS)
-            self._since_us, self._epoch_since_us = self._epoch_since_us, self._until_us
+            self._epoch_since_us = self._until_us
             self._epoch_first_step = step
 
 
@@ -119,16 +117,24 @@ def _own_time(calls: Table) -> Column:
 
 def _blank(events: Table) -> Table:
     rows = np.zeros(len(events), ARRIVALS)
+    rows["first_us"], rows["last_us"] = (
+        np.maximum(events["started_us"], events["enqueued_us"]),
+        events["finished_us"],
+    )
     rows["group"], rows["rank"], rows["first_late_us"] = events["group"], events["rank"], NEVER
     return rows
+
+
+def _waiting_since_us(events: Table) -> Column:
+    """On a device it is the stream that waits. Where nobody waited, this is the finishing time."""
+    since_us = np.where(events["flags"] & Flag.DEVICE, events["started_us"], events["blocked_us"])
+    return np.where(since_us != 0, since_us, events["finished_us"])
 
 
 def _blocked_time(events: Table) -> Table:
     """Operations overlap, as DDP's buckets do, so a rank's time is counted once."""
     waited = events.compress(events["op"] < FIRST_LIFECYCLE)
-    on_device = waited["flags"] & Flag.DEVICE != 0  # there it is the stream that waits
-    waited["blocked_us"][on_device] = waited["started_us"][on_device]
-    waited = waited.compress(waited["blocked_us"] != 0)
+    waited["blocked_us"] = _waiting_since_us(waited)
     if not len(waited):
         return np.zeros(0, ARRIVALS)
     waited = waited.take(np.lexsort((waited["blocked_us"], waited["rank"])))
@@ -173,7 +179,7 @@ def _lateness(calls: Table, own_us: Column, host: Column, collections: Table) ->
     skew_us, known = _clock_skew(calls, host[calls["rank"]], starts, run)
     arrived_us = calls["started_us"] - skew_us
     # It is late only by as much as somebody waited, which a root that runs ahead does not.
-    longest_us = np.maximum.reduceat(calls["finished_us"] - calls["started_us"], starts)[run]
+    longest_us = np.maximum.reduceat(calls["finished_us"] - _waiting_since_us(calls), starts)[run]
     late_us = np.minimum(arrived_us - median_by(arrived_us, run), np.minimum(own_us, longest_us))
     # Members that come from different lines do different work, as under DDP's join().
     alike = known & (calls["site"] == calls["site"][starts][run])
@@ -220,8 +226,9 @@ def _merge(parts: list[Table], *, by_site: bool = True) -> Table:
     rows = rows.take(np.lexsort((within_member, rows["rank"], rows["group"])))
     starts, _ = runs(rows["group"], rows["rank"], rows["site"] * by_site)
     merged: Table = rows.take(np.append(starts[1:], len(rows)) - 1)
-    merged["first_late_us"] = np.minimum.reduceat(rows["first_late_us"], starts)
-    merged["last_late_us"] = np.maximum.reduceat(rows["last_late_us"], starts)
+    for first, last in (("first_late_us", "last_late_us"), ("first_us", "last_us")):
+        merged[first] = np.minimum.reduceat(rows[first], starts)
+        merged[last] = np.maximum.reduceat(rows[last], starts)
     for name in _SUMS:
         merged[name] = np.add.reduceat(rows[name], starts)
     return merged

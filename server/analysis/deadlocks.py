@@ -4,7 +4,7 @@ import numpy as np
 
 from rankwatch.protocol.tables import Column
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed, mask_of
+from rankwatch.server.analysis.arrays import distinct, listed, mask_of
 from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
 from rankwatch.server.analysis.meetings import are_point_to_point
@@ -92,6 +92,10 @@ def _out_of_order(waits: Waits, ranks: Column, meetings: Column) -> list[int]:
     )
     here, there = np.divmod(pairs, count)
     crowd = np.bincount(waits.row_meeting, minlength=count)
+    to_peer = are_point_to_point(waits.op)
+    for group in distinct(waits.group[to_peer & meetings])[:_MAX_PAIRS_WITH_WITNESSES]:
+        exchange = to_peer & (waits.group == group)  # its sends and receives are one side
+        crowd[exchange] = len(distinct(waits.row_rank[exchange[waits.row_meeting]]))
     lead = crowd[there] - crowd[here]
     for index in range(min(len(pairs), _MAX_PAIRS_WITH_WITNESSES)):
         lead[index] += 2 * _witnesses(waits, here[index], there[index])
@@ -105,19 +109,25 @@ def _witnesses(waits: Waits, here: int, there: int) -> int:
     Where a rank waits is not enough: one that skips its tensor-parallel collective finds the
     majority beside it in the next one. Those ranks did theirs first, so they vote for `there`.
     """
-    if are_point_to_point(waits.op[there]) or waits.is_connecting[there]:
+    if waits.is_connecting[there]:
         return 0
-    groups, entered = waits.snapshot.groups, waits.snapshot.frontier.entered
+    groups, frontier = waits.snapshot.groups, waits.snapshot.frontier
     group, seq = waits.group[there], waits.seq[there]
-    members = mask_of(groups.members(group), waits.size)
-    overlapping = mask_of(groups.slot_group[members[groups.slot_rank]], len(groups.sizes))
-    siblings = (groups.sizes == groups.sizes[group]) & ~overlapping
-    voters = mask_of(waits.waiters(here), waits.size) & ~members
-    slots = np.flatnonzero(voters[groups.slot_rank] & siblings[groups.slot_group])
-    # Of a voter's several groups of that size, the counterpart is the one created nearest.
+    voters = mask_of(waits.waiters(here), waits.size)
+    if are_point_to_point(waits.op[there]):
+        if are_point_to_point(waits.op[here]):
+            return 0
+        voters[waits.lacks(there)] = False
+        lanes = frontier.peer_lanes
+        did = groups.slot_group[frontier.peer_lane_slot] == group
+        did &= voters[lanes["rank"]] & (lanes["entered"] == seq)
+        return len(distinct(lanes["rank"][did]))
+    voters[groups.members(group)] = False
+    slots = np.flatnonzero(voters[groups.slot_rank] & groups.counterparts(group)[groups.slot_group])
+    # Of a voter's several such groups, the counterpart is the one created nearest.
     distance = np.abs(
         groups.creation_order[groups.slot_group[slots]] - groups.creation_order[group]
     )
     slots = slots[np.argsort(distance, kind="stable")]
     _, nearest = np.unique(groups.slot_rank[slots], return_index=True)
-    return int((entered[slots[nearest]] >= seq).sum())
+    return int((frontier.entered[slots[nearest]] >= seq).sum())

@@ -5,12 +5,13 @@ import signal
 import numpy as np
 
 from rankwatch.protocol.tables import Column
+from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT
 from rankwatch.server.analysis import evidence, wording
 from rankwatch.server.analysis.arrays import listed, mask_of
 from rankwatch.server.analysis.case import Case, Fault
+from rankwatch.server.analysis.conflicts import odd_ones_out
 from rankwatch.server.analysis.fates import error_in_flight, is_unexplained
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
-from rankwatch.server.analysis.mismatches import odd_ones_out
 
 _EVEN_OUT = (
     "Make every rank run the same collectives: give all ranks the same number of batches or use "
@@ -129,30 +130,40 @@ def _early_leavers(case: Case) -> list[Fault]:
     invited = waits.meetings.guest_meeting == meeting
     entered = waits.meetings.guest_rank[invited & waits.meetings.arrived]
     to_come = np.setdiff1d(waits.lacks(meeting), left)
-    to_come = to_come[~fates.exited[to_come]]
+    to_come = to_come[(fates.reported & ~fates.exited & ~fates.silent & ~waits.blocked)[to_come]]
     since_us = max(waits.since_us[meeting], snapshot.pulses["progress_us"][left].max())
     if (fates.left & ~fates.exited)[left].any():  # its exit status may yet show a failure
         since_us = max(since_us, fates.ended_us[left][fates.left[left]].max() + SETTLE_US)
     open_vote = abs(len(left) - len(entered)) <= len(to_come) and len(to_come) > 0
-    if not case.has_settled(since_us) or (
-        open_vote and case.now_us - since_us < case.hang_after_us
-    ):
+    if open_vote or not case.has_settled(since_us):
         case.is_undecided = True
         return []
 
     lead = len(entered) - len(left)
-    if not lead:  # the rest of the job breaks the tie
-        lead = snapshot.world_size - 2 * int((fates.left | leavers).sum())
-        if len(entered) + len(left) == snapshot.world_size:
-            lead = 0
+    if not lead and len(entered) + len(left) < snapshot.world_size:
+        lead = _vote_of_the_rest(case, meeting, leavers)
     orderly = destroyed[gone & (waits.lack_meeting == meeting)].all()
     abrupt = fates.left_abruptly[left].all()
-    if fates.left[left].all() and ((lead >= 0 and abrupt) or (lead > 0 and not orderly)):
+    sudden = (abrupt or not orderly) if lead > 0 else (not lead and abrupt and not orderly)
+    if fates.left[left].all() and sudden:
         return [_dead_rank(case, leavers & fates.left)]
     culprits = (
         odd_ones_out([entered, left]) if not lead else (left if lead > 0 else entered).tolist()
     )
     return [_extra_collective(case, meeting, meetings, culprits, np.sort(entered), left)]
+
+
+def _vote_of_the_rest(case: Case, meeting: int, leavers: Column) -> int:
+    """Breaks a tie. Positive if the rest of the job did, or goes on to do, what was entered."""
+    snapshot, waits = case.snapshot, case.waits
+    groups = snapshot.groups
+    slots = groups.counterparts(waits.group[meeting])[groups.slot_group]
+    if slots.any() and waits.op[meeting] < FIRST_POINT_TO_POINT:
+        did = snapshot.frontier.entered[slots] >= waits.seq[meeting]
+        ended_without = ~did & case.fates.left[groups.slot_rank[slots]]
+        if lead := int(did.sum()) - int(ended_without.sum()):
+            return lead
+    return snapshot.world_size - 2 * int((case.fates.left | leavers).sum())
 
 
 def _extra_collective(

@@ -70,75 +70,73 @@ def _script_ended_well(ending: Ending, was_waiting: bool) -> bool:
     return bool(ending.script_ended_us) or ending.signal is None
 
 
-def sort_fates(snapshot: Snapshot, now_us: int, limits: Limits) -> Fates:
-    size = snapshot.world_size
-    failures = snapshot.open.compress(snapshot.open["state"] == State.FAILED)
-    failed_us = least_by(failures["rank"], failures["finished_us"], size)
-    timed_out = mask_of(failures["rank"][failures["flags"] & Flag.TIMED_OUT != 0], size)
-    exited, left, abruptly, abnormal, victim, crashed, killed, stopped = np.zeros((8, size), bool)
-    ended_us, own_trouble_us = np.full((2, size), NEVER)
-    overdue = _past_timeout(snapshot) if snapshot.endings else exited
-    waiting = mask_of(snapshot.open["rank"][snapshot.open["flags"] & Flag.WAITING != 0], size)
-    wordless = np.zeros(size, bool)
-    for rank, ending in snapshot.endings.items():
-        offset_us = int(snapshot.offset_us[rank])
-        if not snapshot.taken_us[rank] or not (ending.script_ended_us or ending.exited_us):
-            continue
-        exited[rank] = bool(ending.exited_us)
-        at_us = ended_us[rank] = (ending.script_ended_us or ending.exited_us) + offset_us
-        if _script_ended_well(ending, waiting[rank]):
-            victim[rank] = failed_us[rank] <= at_us  # it caught the failure
-            left[rank] = not victim[rank]
-            abruptly[rank] = bool(ending.exit_site) or not ending.script_ended_us
-            continue
-        abnormal[rank] = True
+class _Ends:
+    """Each rank's end on its own terms, before they are compared. Masks and times, by rank."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        size, events = snapshot.world_size, snapshot.open
+        self.failures = events.compress(events["state"] == State.FAILED)
+        rank = self.failures["rank"]
+        self.failed_us = least_by(rank, self.failures["finished_us"], size)
+        self.timed_out = mask_of(rank[self.failures["flags"] & Flag.TIMED_OUT != 0], size)
+        self.left, self.abruptly, self.abnormal, self.victim = np.zeros((4, size), bool)
+        self.crashed, self.killed, self.stopped, self.wordless = np.zeros((4, size), bool)
+        self.ended_us, self.exited_us, self.trouble_us = np.full((3, size), NEVER)
+        self.manner: dict[int, object] = {}
+        if not snapshot.endings:
+            return
+        overdue = _past_timeout(snapshot)
+        waiting = mask_of(events["rank"][events["flags"] & Flag.WAITING != 0], size)
+        for each, ending in snapshot.endings.items():
+            if not snapshot.taken_us[each] or not (ending.script_ended_us or ending.exited_us):
+                continue
+            offset_us = int(snapshot.offset_us[each])
+            self.ended_us[each] = (ending.script_ended_us or ending.exited_us) + offset_us
+            self.exited_us[each] = ending.exited_us + offset_us if ending.exited_us else NEVER
+            if _script_ended_well(ending, waiting[each]):
+                self.victim[each] = self.failed_us[each] <= self.ended_us[each]  # it caught that
+                self.left[each] = not self.victim[each]
+                self.abruptly[each] = bool(ending.exit_site) or not ending.script_ended_us
+            else:
+                self._add_bad_end(snapshot, ending, overdue[each])
+
+    def _add_bad_end(self, snapshot: Snapshot, ending: Ending, overdue: bool) -> None:
+        rank = ending.rank
+        self.abnormal[rank] = True
+        self.trouble_us[rank] = self.ended_us[rank]
         error = error_in_flight(snapshot, rank)
         if (handling := snapshot.handlings.get(rank)) and handling.error == error:
-            at_us = handling.at_us + offset_us
-        own_trouble_us[rank] = at_us
-        text = f"{error.type}: {error.message}" if error else ""
+            self.trouble_us[rank] = handling.at_us + snapshot.offset_us[rank]
         if error and error.type == "KeyboardInterrupt":
-            continue
-        wordless[rank] = error is None and ending.signal is None
-        wraps_one = error is not None and "/gloo/transport/" in error.traceback
-        if failed_us[rank] <= at_us or wraps_one or _COMMUNICATION_ERROR.search(text):
-            victim[rank] = True
-            timed_out[rank] |= bool(_TIMEOUT.search(text))
-        elif ending.signal == signal.SIGABRT and overdue[rank]:  # by the framework's watchdog
-            victim[rank] = timed_out[rank] = True
+            return
+        self.wordless[rank] = error is None and ending.signal is None
+        self.manner[rank] = (
+            (error.type, error.site) if error else (ending.signal, ending.code, ending.exit_site)
+        )
+        text = f"{error.type}: {error.message}" if error else ""
+        cut_off = _COMMUNICATION_ERROR.search(text) or (
+            error and "/gloo/transport/" in error.traceback
+        )
+        if cut_off or self.failed_us[rank] <= self.trouble_us[rank]:
+            self.victim[rank] = True
+            self.timed_out[rank] |= bool(_TIMEOUT.search(text))
+        elif ending.signal == signal.SIGABRT and overdue:  # by the framework's watchdog
+            self.victim[rank] = self.timed_out[rank] = True
         elif error or ending.signal not in (*_ASKED_TO_STOP, signal.SIGKILL):
             # A handler that turns SIGTERM into an exit conventionally uses this status.
-            (stopped if ending.code == 128 + signal.SIGTERM else crashed)[rank] = True
+            (self.stopped if ending.code == 128 + signal.SIGTERM else self.crashed)[rank] = True
         else:
-            (killed if ending.signal == signal.SIGKILL else stopped)[rank] = True
-    # A handler that calls os._exit can be quicker than our poll of the operation that failed.
-    holding = crashed & wordless & mask_of(snapshot.open["rank"], size)
-    if ((crashed | killed | left) & ~holding & ~victim).any():
-        first_cause_us = np.minimum(own_trouble_us, ended_us)[
-            (crashed | killed | left) & ~holding
-        ].min()
-        victim |= holding & (own_trouble_us + _JUST_BEFORE_US >= first_cause_us)
-    else:
-        victim |= holding & (own_trouble_us > own_trouble_us.min())
-    crashed &= ~victim
-    trouble_us = int(min(own_trouble_us.min(), failed_us.min()))
+            (self.killed if ending.signal == signal.SIGKILL else self.stopped)[rank] = True
+
+
+def sort_fates(snapshot: Snapshot, now_us: int, limits: Limits) -> Fates:
+    ends = _Ends(snapshot)
     reported = snapshot.taken_us > 0
-    # Only a failure that ended a rank starts the clock: one that was caught may be long past.
-    first_us = int(min(own_trouble_us.min(), failed_us[abnormal].min(initial=NEVER)))
-    early = own_trouble_us - _TOGETHER_US <= first_us
-    dead = (crashed | killed) & early
-    if size > 1 and not (reported & ~killed).any():
-        dead = np.zeros(size, bool)  # the whole job was killed
-    if not dead.any() and not timed_out.any():
-        dead = _first_not_to_connect(snapshot, failures, victim & abnormal)
-        victim &= ~dead
-    if not dead.any() and not timed_out.any() and not left.any():
-        # A launcher stops the others once one has exited, so only an earlier stop is a cause.
-        cut_off = (failed_us < NEVER) | victim
-        first = own_trouble_us <= own_trouble_us[victim].min(initial=NEVER)
-        first &= own_trouble_us - _AT_ONCE_US <= own_trouble_us[stopped].min(initial=NEVER)
-        if cut_off.any() or (reported & ~abnormal).any():
-            dead = stopped & early & first
+    dead = np.zeros_like(reported)
+    if ends.abnormal.any():
+        ends.victim |= _quick_victims(snapshot, ends)
+        dead = _first_to_fail(snapshot, ends, reported)
+    exited = ends.exited_us < NEVER
     unheard_us = now_us - np.maximum(snapshot.taken_us, snapshot.watching_since_us)
     unheard = (unheard_us > limits.silent_after_us) | (snapshot.taken_us < snapshot.known_silent_us)
     gone = exited | (snapshot.pulses["activity"] == Activity.ENDED)
@@ -146,17 +144,59 @@ def sort_fates(snapshot: Snapshot, now_us: int, limits: Limits) -> Fates:
         reported=reported,
         silent=reported & ~gone & unheard,
         exited=exited,
-        left=left,
-        left_abruptly=abruptly,
-        abnormal=abnormal,
+        left=ends.left,
+        left_abruptly=ends.abruptly,
+        abnormal=ends.abnormal,
         dead=dead,
-        killed=killed | stopped,
-        victim=victim,
-        timed_out=timed_out,
-        ended_us=ended_us,
-        observed_us=np.where(exited, np.minimum(snapshot.taken_us, ended_us), snapshot.taken_us),
-        trouble_us=trouble_us,
+        killed=ends.killed | ends.stopped,
+        victim=ends.victim & ~dead,
+        timed_out=ends.timed_out,
+        ended_us=ends.ended_us,
+        observed_us=np.where(
+            exited, np.minimum(snapshot.taken_us, ends.ended_us), snapshot.taken_us
+        ),
+        trouble_us=int(min(ends.trouble_us.min(), ends.failed_us.min())),
     )
+
+
+def _quick_victims(snapshot: Snapshot, ends: _Ends) -> Column:
+    """A handler that calls os._exit can be quicker than our poll of the operation that failed."""
+    holding = ends.crashed & ends.wordless & mask_of(snapshot.open["rank"], snapshot.world_size)
+    causes = (ends.crashed | ends.killed | ends.left) & ~holding
+    first_us = ends.trouble_us.min()
+    if causes.any():
+        first_us = np.minimum(ends.trouble_us, ends.ended_us)[causes].min() - _JUST_BEFORE_US
+    victims: Column = holding & (ends.trouble_us > first_us)
+    return victims
+
+
+def _first_to_fail(snapshot: Snapshot, ends: _Ends, reported: Column) -> Column:
+    # Only a failure that ended a rank starts the clock: one that was caught may be long past.
+    first_us = min(ends.trouble_us.min(), ends.failed_us[ends.abnormal].min())
+    early = ends.trouble_us - _TOGETHER_US <= first_us
+    dead: Column = (ends.crashed | ends.killed) & ~ends.victim & early
+    if snapshot.world_size > 1 and not (reported & ~ends.killed).any():
+        return mask_of([], len(dead))  # the whole job was killed
+    if dead.any():
+        # Once one has exited the launcher stops the rest, and their handlers end them any way.
+        first = int(np.argmin(np.where(dead, ends.trouble_us, NEVER)))
+        alike = [rank for rank, manner in ends.manner.items() if manner == ends.manner[first]]
+        dead &= (ends.trouble_us - _AT_ONCE_US <= ends.exited_us[first]) | mask_of(alike, len(dead))
+        return dead
+    if ends.timed_out.any():
+        return dead
+    dead = _first_not_to_connect(snapshot, ends.failures, ends.victim & ends.abnormal)
+    others_noticed = (
+        (ends.failed_us < NEVER) | ends.victim | (reported & ~ends.abnormal & ~ends.left)
+    )
+    if dead.any() or not others_noticed.any():
+        return dead
+    # Only a stop that came before the launcher could react is a cause.
+    dead = (
+        ends.stopped & early & (ends.trouble_us <= ends.trouble_us[ends.victim].min(initial=NEVER))
+    )
+    dead &= ends.trouble_us - _AT_ONCE_US <= ends.trouble_us[ends.stopped].min(initial=NEVER)
+    return dead
 
 
 def _first_not_to_connect(snapshot: Snapshot, failures: Table, ended: Column) -> Column:

@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch.protocol.facts import Group
 from rankwatch.protocol.names import parse_ranks
 from rankwatch.protocol.tables import Column
-from rankwatch.server.analysis.arrays import lookup
+from rankwatch.server.analysis.arrays import lookup, mask_of
 
 # PyTorch numbers groups in order of creation, so all ranks must mean the same by a number.
 _COUNTED_NAME = re.compile(r"([0-9]{1,9})(@[0-9]+)?")
@@ -47,6 +47,14 @@ class Groups:
 
     def members(self, group: int) -> Column:
         return self.slot_rank[self.slots(group)]
+
+    def counterparts(self, group: int) -> Column:
+        """The groups that play this one's part for other ranks: same shape, no overlap."""
+        reach = self.slot_rank[self.starts + self.sizes - 1] - self.slot_rank[self.starts]
+        members = mask_of(self.members(group), self._world_size)
+        overlapping = mask_of(self.slot_group[members[self.slot_rank]], len(self.sizes))
+        alike: Column = (self.sizes == self.sizes[group]) & (reach == reach[group]) & ~overlapping
+        return alike
 
     def name(self, group: int) -> str:
         return self.facts[group].name

@@ -49,7 +49,7 @@ class History:
             self._seen_us[id_] = now_us
             self._records[id_] = replace(self._records[id_], finding=finding, closed_us=None)
         for id_, fault in earlier.items():
-            if id_ in frozen or self._lingers(id_, fault.finding.kind, now_us):
+            if id_ in frozen or self._lingers(id_, fault.finding.kind, diagnosis, now_us):
                 current[id_] = fault
             else:
                 self._records[id_] = replace(self._records[id_], closed_us=now_us)
@@ -74,9 +74,11 @@ class History:
         self._records[id_] = Record(id=id_, finding=finding, opened_us=now_us)
         return id_
 
-    def _lingers(self, id_: int, kind: str, now_us: int) -> bool:
+    def _lingers(self, id_: int, kind: str, diagnosis: Diagnosis, now_us: int) -> bool:
         if kind in ("mismatch", "dead_rank"):  # wrong numbers and dead ranks do not come back
             return True
+        if kind == "leak" and diagnosis.ended:  # all was released in the end
+            return False
         return kind in _TRENDS and now_us - self._seen_us.setdefault(id_, now_us) < _TREND_GRACE_US
 
 
@@ -111,6 +113,8 @@ def _is_same_fault(old: Finding, new: Finding) -> bool:
         and old.kind != "mismatch"
         and (old.kind in ("straggler", "silent") or not old.culprits)
     ):
+        return True
+    if old.kind == new.kind == "mismatch" and (old.group, old.seq) == (new.group, new.seq):
         return True
     if (old.kind, new.kind) == ("dead_rank", "startup"):  # the others then failed in the same way
         return not new.culprits

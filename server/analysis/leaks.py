@@ -71,10 +71,11 @@ def _grows(case: Case, rows: Table, kind: int, after_us: int) -> Column:
         lasting = (lasting & ~in_a_row) | (rows["steps"] >= _MIN_STEPS)
     # It still grows unless the rank has since done several rounds' worth of other operations.
     stride = (rows["last_operation"] - rows["first_operation"]) / rows["rounds"]
-    going_on = pulses["operations"][rank] - rows["last_operation"] <= 4 * stride + 4
+    since = pulses["operations"][rank] - rows["last_operation"]
     # Dropped handles stay dropped. What is held may be a window that has stopped growing.
-    ended = case.fates.left[rank]
-    growing: Column = (lasting & (going_on | (kind == Held.DROPPED_WORK))) | (ended & going_on)
+    going_on = (since <= 4 * stride + 4) | (kind == Held.DROPPED_WORK)
+    to_the_end = case.fates.left[rank] & (since <= stride + (1 if kind == Held.GROUP else 4))
+    growing: Column = (lasting & going_on) | to_the_end
     return growing
 
 

@@ -17,7 +17,7 @@ _SEQ_BITS = 40
 _MIN_PENDING_CALLS = 100_000
 _PENDING_CALLS_A_RANK = 256
 _MAX_CONFLICTS = 64
-_KEPT_SENDS = 16384
+_KEPT_MESSAGES = 16384
 
 
 def are_collectives(events: Table) -> Column:
@@ -82,7 +82,7 @@ class Matcher:
     def __init__(self, world_size: int) -> None:
         self._max_pending = max(_MIN_PENDING_CALLS, _PENDING_CALLS_A_RANK * world_size)
         self._pending = np.zeros(0, tables.EVENT)
-        self.sends = np.zeros(0, tables.EVENT)
+        self.messages = np.zeros(0, tables.EVENT)
         self._diverged: dict[int, Table] = {}
         self._conflicts: dict[tuple[int, bytes, bool], Table] = {}
 
@@ -96,8 +96,9 @@ class Matcher:
 
     def add(self, events: Table, groups: Groups) -> Table:
         """Returns the collectives that are now whole and agreed, sorted by group and seq."""
-        sends = events.compress(events["op"] == Op.SEND)
-        self.sends = tables.concatenate([self.sends, sends], tables.EVENT)[-_KEPT_SENDS:]
+        to_peer = np.isin(events["op"], (Op.SEND, Op.RECV)) & (events["state"] != State.FAILED)
+        messages = tables.concatenate([self.messages, events.compress(to_peer)], tables.EVENT)
+        self.messages = messages[-_KEPT_MESSAGES:]
         calls = tables.concatenate(
             [self._pending, events.compress(are_collectives(events))], tables.EVENT
         )

@@ -1,22 +1,27 @@
 """`mismatch`: ranks differ at one sequence number, in their call or in the group's members."""
 
-import signal
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from rankwatch.protocol import tables
-from rankwatch.protocol.tables import Column, Table
+from rankwatch.protocol.tables import Table
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Op, State
 from rankwatch.server.analysis import evidence, wording
 from rankwatch.server.analysis.arrays import NEVER, distinct, least_by, listed, mask_of
 from rankwatch.server.analysis.case import Case, Fault
+from rankwatch.server.analysis.conflicts import (
+    MAX_CONFLICTS,
+    Conflict,
+    merge,
+    odd_ones_out,
+    said_by,
+)
 from rankwatch.server.analysis.fates import error_in_flight
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
 from rankwatch.server.analysis.matching import Lineup, are_collectives, sides_of
-from rankwatch.server.analysis.snapshot import Snapshot
+from rankwatch.server.analysis.messages import conflicts_of_messages
 
-_MAX_CONFLICTS = 128
 _MAX_SIDES = 8
 _ADVICE = {
     "op": "Every member must call the same collectives in the same order. Look for a branch on the "
@@ -31,41 +36,15 @@ _ADVICE = {
 }
 
 
-@dataclass(frozen=True)
-class _Conflict:
-    finding: Finding
-    at_us: int
-    meetings: Column  # those that it blocks
-    halts: bool
-
-
-def odd_ones_out(sides: list[Column]) -> list[int]:
-    """All but the largest side, which is first; or all parties in a tie."""
-    tie = len(sides[0]) == len(sides[1])
-    ranks: list[int] = distinct(np.concatenate(sides if tie else sides[1:])).tolist()
-    return ranks
-
-
 def find_mismatches(case: Case) -> list[Fault]:
-    merged: list[_Conflict] = []
-    conflicts = _of_members(case) + _of_calls(case) + _of_messages(case)
-    for conflict in sorted(conflicts, key=lambda each: each.at_us):
+    conflicts = merge(_of_members(case) + _of_calls(case) + conflicts_of_messages(case))
+    for conflict in conflicts:
         case.explained |= conflict.meetings
-        for index, first in enumerate(merged):
-            # One slip shifts all that follows it, in this group and in the culprit's others.
-            if set(first.finding.culprits) & set(conflict.finding.culprits):
-                halts = first.halts or conflict.halts
-                merged[index] = replace(
-                    first, meetings=first.meetings | conflict.meetings, halts=halts
-                )
-                break
-        else:
-            merged.append(conflict)
     case.blamed |= case.waits.laggards_in(case.explained)
-    return [_conclude(case, conflict) for conflict in merged]
+    return [_conclude(case, conflict) for conflict in conflicts]
 
 
-def _conclude(case: Case, conflict: _Conflict) -> Fault:
+def _conclude(case: Case, conflict: Conflict) -> Fault:
     finding, waits = conflict.finding, case.waits
     if not conflict.halts:
         advice = f"The job went on, so its results since then may be wrong. {finding.advice}"
@@ -83,7 +62,7 @@ def _conclude(case: Case, conflict: _Conflict) -> Fault:
     return Fault(replace(finding, waiting=listed(waiting), evidence=finding.evidence | proof))
 
 
-def _of_calls(case: Case) -> list[_Conflict]:
+def _of_calls(case: Case) -> list[Conflict]:
     snapshot = case.snapshot
     known = are_collectives(snapshot.open) & (snapshot.open_slot >= 0)
     calls = snapshot.open if known.all() else snapshot.open.compress(known)
@@ -99,7 +78,7 @@ def _of_calls(case: Case) -> list[_Conflict]:
     lineup = Lineup.of(calls, group)
     conflicts = []
     undecided_groups = set()
-    for run in np.flatnonzero(lineup.differs)[:_MAX_CONFLICTS]:
+    for run in np.flatnonzero(lineup.differs)[:MAX_CONFLICTS]:
         rows = lineup.rows(run)
         # A call can be here twice, finished and in an older state. The finished one is first.
         first = least_by(calls["rank"][rows], rows, snapshot.world_size)
@@ -112,7 +91,7 @@ def _of_calls(case: Case) -> list[_Conflict]:
     return conflicts
 
 
-def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
+def _judge_calls(case: Case, calls: Table, group: int) -> Conflict | None:
     snapshot, fates, waits = case.snapshot, case.fates, case.waits
     sides = sides_of(calls)
     if len(sides) < 2:
@@ -131,6 +110,8 @@ def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
     to_come = ~fates.exited[members] & ~mask_of(calls["rank"], snapshot.world_size)[members]
     outvoted = len(sides[0]) > len(sides[1]) + to_come.sum() and case.has_settled(at_us, members)
     overdue = case.now_us - at_us >= case.hang_after_us and case.has_settled(at_us, members)
+    on_their_way = to_come & (fates.reported & ~fates.silent & ~waits.blocked)[members]
+    overdue &= len(sides[0]) > len(sides[1]) or not on_their_way.any()  # they will break the tie
     in_flight = not halts and not fates.exited[holders].all()
     if in_flight or (to_come.any() and not outvoted and not overdue):
         case.explained |= meetings
@@ -146,7 +127,7 @@ def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
         if field != "members" and len({side[0][field] for side in sides}) > 1
     ]
     fields = ["op"] if "op" in fields else fields
-    said = [_said(snapshot, side, fields) for side in sides[:3]]
+    said = [said_by(snapshot, side, fields) for side in sides[:3]]
     advice = _ADVICE[fields[0]]
     if error := error_in_flight(snapshot, culprits[0]) if fields == ["op"] else None:
         handling = snapshot.handlings.get(culprits[0])
@@ -174,14 +155,14 @@ def _judge_calls(case: Case, calls: Table, group: int) -> _Conflict | None:
             "calls": [evidence.describe_call(snapshot, side, name) for side in sides[:_MAX_SIDES]]
         },
     )
-    return _Conflict(finding, int(calls["enqueued_us"].min()), meetings, halts)
+    return Conflict(finding, int(calls["enqueued_us"].min()), meetings, halts)
 
 
-def _of_members(case: Case) -> list[_Conflict]:
+def _of_members(case: Case) -> list[Conflict]:
     snapshot, waits = case.snapshot, case.waits
     groups = snapshot.groups
     conflicts = []
-    for variants in groups.clashes[:_MAX_CONFLICTS]:
+    for variants in groups.clashes[:MAX_CONFLICTS]:
         believers = {
             group: groups.members(group)[snapshot.frontier.entered[groups.slots(group)] >= 0]
             for group in variants
@@ -223,52 +204,5 @@ def _of_members(case: Case) -> list[_Conflict]:
             advice=_ADVICE["members"],
             evidence={"calls": calls},
         )
-        conflicts.append(_Conflict(finding, 0, meetings, bool(halts)))
+        conflicts.append(Conflict(finding, 0, meetings, bool(halts)))
     return conflicts
-
-
-def _of_messages(case: Case) -> list[_Conflict]:
-    """Gloo aborts the receiver of a message that does not fit. Both ends are at fault."""
-    snapshot, waits = case.snapshot, case.waits
-    events = snapshot.open
-    aborted = [rank for rank, ending in snapshot.endings.items() if ending.signal == signal.SIGABRT]
-    if not aborted:
-        return []
-    rows = np.flatnonzero(
-        (events["op"] == Op.RECV) & np.isin(events["rank"], aborted) & (snapshot.open_slot >= 0)
-    )
-    sends = tables.concatenate(
-        [snapshot.sends, events.compress(events["op"] == Op.SEND)], tables.EVENT
-    )
-    conflicts = []
-    for row in rows[:_MAX_CONFLICTS]:
-        receive = events[row]
-        too_long = (sends["rank"] == receive["peer"]) & (sends["peer"] == receive["rank"])
-        too_long &= sends["bytes"] > receive["bytes"]
-        for name in ("group", "tag", "seq"):
-            too_long &= sends[name] == receive[name]
-        if not too_long.any():
-            continue
-        sides = [sends.compress(too_long)[:1], events[row : row + 1]]
-        group = snapshot.groups.name(snapshot.groups.slot_group[snapshot.open_slot[row]])
-        sent, received = (_said(snapshot, side, ["count", "dtype"]) for side in sides)
-        finding = Finding(
-            kind="mismatch",
-            culprits=sorted([int(receive["rank"]), int(receive["peer"])]),
-            group=group,
-            seq=int(receive["seq"]),
-            op="recv",
-            summary=f"In group {group}, {sent}, but {received}.",
-            advice="Receive into a tensor of the sender's size and dtype, or send the size first.",
-            evidence={"calls": [evidence.describe_call(snapshot, side, group) for side in sides]},
-        )
-        meetings = mask_of(
-            waits.lack_meeting[waits.lack_rank == receive["rank"]], waits.meetings.count
-        )
-        conflicts.append(_Conflict(finding, int(receive["enqueued_us"]), meetings, halts=True))
-    return conflicts
-
-
-def _said(snapshot: Snapshot, side: Table, fields: list[str]) -> str:
-    site = wording.at(snapshot.site(side[0]["site"]))
-    return f"{wording.ranks_phrase(side['rank'])} called {wording.arguments(side[0], fields)}{site}"

@@ -59,9 +59,8 @@ class Snapshot:
     open_slot: Column  # -1 while the operation's group is unknown
     unmatched: Table  # finished collectives that differ, or that some member has yet to report
     diverged: Sequence[Table] = ()  # each group's first collective that came from differing lines
-    sends: Table = field(default_factory=lambda: np.zeros(0, tables.EVENT))  # the latest finished
+    messages: Table  # the latest finished sends and receives
     arrivals: Table  # see `arrivals.ARRIVALS`
-    arrivals_span_us: int = 0
     backlog: Table = field(default_factory=lambda: np.zeros(0, tables.BACKLOG))
 
     sites: Mapping[int, str] = field(default_factory=dict)

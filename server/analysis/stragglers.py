@@ -4,7 +4,7 @@ import numpy as np
 
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import NEVER, distinct, mask_of, runs
+from rankwatch.server.analysis.arrays import NEVER, distinct, greatest_by, least_by, mask_of, runs
 from rankwatch.server.analysis.arrivals import median_by, typical_lateness_us
 from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.findings import Finding
@@ -31,12 +31,16 @@ def find_stragglers(case: Case) -> list[Fault]:
     blocked_us = np.bincount(
         rows["rank"], rows["blocked_us"] + rows["peer_blocked_us"], snapshot.world_size
     )
+    first_us = least_by(rows["rank"], rows["first_us"], snapshot.world_size)
+    last_us = greatest_by(rows["rank"], rows["last_us"], snapshot.world_size)
     rows = rows.compress(rows["collectives"] > 0)
     typical_us = typical_lateness_us(rows)
     cost_us = typical_us * rows["late"]
     # What it waited elsewhere, beyond what its peers did, it has only passed on.
-    elsewhere_us = blocked_us[rows["rank"]] - rows["blocked_us"]
-    passed_on_us = np.maximum(elsewhere_us - median_by(elsewhere_us, rows["group"]), 0)
+    # It is compared as a share, because some hosts' events are newer than others'.
+    covered_us = np.maximum(last_us[rows["rank"]] - first_us[rows["rank"]], 1)
+    elsewhere = (blocked_us[rows["rank"]] - rows["blocked_us"]) / covered_us
+    passed_on_us = (elsewhere - median_by(elsewhere, rows["group"])) * covered_us
     own = passed_on_us < rows["late_us"] / 2
     share, lasting = _extent(
         case, rows["rank"], rows["first_late_us"], rows["last_late_us"], rows["late"], cost_us

@@ -174,3 +174,26 @@ def test_a_rank_that_vanishes_inside_a_collective_has_not_finished():
     scene.end([0], script_ended=False)
     assert scene.wait(2).status == "failed"
     assert scene.history == [("dead_rank", [0], True)]
+
+
+def test_ranks_whose_handler_turns_the_launchers_stop_into_an_exit_are_not_blamed():
+    scene = Scene(3)
+    scene.end([1], error=OWN, code=1)
+    scene.wait(0.1)
+    scene.end([0, 2], code=1, exit_site="train.py:5 in on_sigterm")
+    scene.wait(2)
+    assert scene.history == [("dead_rank", [1], True)]
+
+
+def test_a_rank_stopped_alone_is_blamed_though_another_finished_earlier():
+    scene = Scene(3)
+    pair = scene.group("1", [1, 2])
+    scene.end([0], code=0)
+    scene.wait(20)
+    calls = scene.enter([1], group=pair)
+    scene.end([2], signal=signal.SIGTERM)
+    scene.finish(calls, State.FAILED)
+    scene.wait(0.2)
+    scene.end([1], error=CLOSED, code=1)
+    scene.wait(2)
+    assert scene.history == [("dead_rank", [2], True)]

@@ -122,3 +122,35 @@ def test_a_rank_left_behind_in_a_mismatch_is_its_victim():
     scene.wait(30)
     assert scene.history == [("mismatch", [4], True)]
     assert scene.finding.waiting == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("tag", "culprits"), [(0, [[0, 1]]), (7, [])])
+def test_a_message_read_as_another_dtype_where_its_order_is_certain(tag, culprits):
+    scene = Scene(2)
+    scene.finish(scene.enter([0], Op.SEND, peer=1, dtype=Dtype.INT32, tag=tag))
+    scene.finish(scene.enter([1], Op.RECV, peer=0, tag=tag))
+    scene.wait(2)
+    assert scene.history == [("mismatch", each, True) for each in culprits]
+
+
+def test_one_bad_line_in_several_groups_is_one_finding():
+    scene = Scene(6)
+    for name, (odd, *others) in (("1", range(3)), ("2", range(3, 6))):
+        group = scene.group(name, [odd, *others])
+        scene.enter(others, group=group)
+        scene.enter([odd], Op.BARRIER, group)
+    scene.wait(2)
+    assert scene.history == [("mismatch", [0, 3], True)]
+
+
+@pytest.mark.parametrize(("other_pair_did_it", "culprit"), [(True, 3), (False, 2)])
+def test_the_other_pairs_say_whether_a_last_collective_was_extra(other_pair_did_it, culprit):
+    scene = Scene(4)
+    first_pair, second_pair = scene.group("1", [0, 1]), scene.group("2", [2, 3])
+    if other_pair_did_it:
+        scene.finish(scene.enter([0, 1], group=first_pair))
+    scene.enter([2], group=second_pair)
+    scene.finish(scene.enter([3], Op.DESTROY_GROUP, second_pair))
+    scene.end([0, 1, 3], code=0)
+    scene.wait(2)
+    assert scene.history == [("mismatch", [culprit], True)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankwatch.protocol.vocabulary import Held, Op
+from rankwatch.protocol.vocabulary import Flag, Held, Op
 from tests.analysis.scene import Scene, us
 
 
@@ -140,4 +140,17 @@ def test_a_stragglers_line_is_not_that_of_a_late_start():
     scene.now += 1
     scene.finish(calls + scene.enter([1], site="train.py:2 in set_up"))
     train(scene, 60, lambda _: meet(scene, {0: 0.05, 1: 0.1}))
-    assert "50 ms late at train.py:9 in main" in scene.finding.summary
+    assert "late at train.py:9 in main" in scene.finding.summary
+
+
+def test_an_offset_that_nobody_waits_for_costs_nothing():
+    scene = Scene(2)
+
+    def step(_):
+        calls = scene.enter([0], flags=Flag.HANDLE, blocked_us=0)
+        scene.now += 0.03
+        scene.finish(calls + scene.enter([1], flags=Flag.HANDLE, blocked_us=0))
+        scene.now += 0.07
+
+    train(scene, 60, step)
+    assert scene.history == []

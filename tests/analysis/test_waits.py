@@ -233,3 +233,23 @@ def test_the_stores_host_is_not_blamed_for_waiting_for_a_rank_with_the_wrong_add
     scene.wait(61)
     assert scene.history == [("startup", [3], True)]
     assert "MASTER_ADDR is 192.0.2.9 on rank 3 and 192.0.2.1 on ranks 0-2" in scene.finding.advice
+
+
+def test_a_last_stage_that_skips_a_receive_is_blamed_and_not_its_sender():
+    scene = Scene(4)
+    for rank in range(2):
+        scene.finish(scene.enter([rank], Op.SEND, peer=rank + 1))
+        scene.finish(scene.enter([rank + 1], Op.RECV, peer=rank))
+    scene.enter([2], Op.SEND, peer=3)
+    scene.enter([0, 1, 3], Op.BARRIER)
+    scene.wait(2)
+    assert scene.history == [("deadlock", [3], True)]
+
+
+def test_a_first_stage_that_skips_a_send_is_blamed_and_not_the_whole_pipeline():
+    scene = Scene(4)
+    for rank in range(1, 4):
+        scene.enter([rank], Op.RECV, peer=rank - 1)
+    scene.enter([0], Op.BARRIER)
+    scene.wait(2)
+    assert scene.history == [("deadlock", [0], True)]
