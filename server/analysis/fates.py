@@ -189,14 +189,14 @@ def _first_to_fail(snapshot: Snapshot, ends: _Ends, reported: Column) -> Column:
     others_noticed = (
         (ends.failed_us < NEVER) | ends.victim | (reported & ~ends.abnormal & ~ends.left)
     )
-    if dead.any() or not others_noticed.any():
+    just_left = ends.left & (ends.ended_us > first_us - _TOGETHER_US)
+    if dead.any() or just_left.any() or not others_noticed.any():
         return dead
     # Only a stop that came before the launcher could react is a cause.
-    dead = (
-        ends.stopped & early & (ends.trouble_us <= ends.trouble_us[ends.victim].min(initial=NEVER))
-    )
-    dead &= ends.trouble_us - _AT_ONCE_US <= ends.trouble_us[ends.stopped].min(initial=NEVER)
-    return dead
+    stopped: Column = ends.stopped & early
+    stopped &= ends.trouble_us <= ends.trouble_us[ends.victim].min(initial=NEVER)
+    stopped &= ends.trouble_us - _AT_ONCE_US <= ends.trouble_us[ends.stopped].min(initial=NEVER)
+    return stopped
 
 
 def _first_not_to_connect(snapshot: Snapshot, failures: Table, ended: Column) -> Column:
