@@ -177,8 +177,6 @@ class Recorder:
         with self._lock:
             if operation.finished_ns:
                 return
-            if add & ~operation.flags & Flag.WAITING:
-                operation.blocked_ns = monotonic_ns()
             operation.flags = operation.flags & ~remove | add
             if operation.flags & (Flag.HANDLE | Flag.WAITING) == Flag.HANDLE:
                 operation.blocked_ns = 0

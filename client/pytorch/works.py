@@ -121,7 +121,8 @@ class Works:
             self._recorder.finish(operation, State.COMPLETED)
         elif not operation.finished_ns and not operation.flags & Flag.OPAQUE:
             # Only the wait may have timed out, or been interrupted. The poller will know.
-            self._recorder.set_flags(operation, remove=Flag.WAITING)
+            # The caller may well try again, so its wait is counted from the first try.
+            self._recorder.set_flags(operation, remove=Flag.WAITING | Flag.HANDLE)
             self._check(operation, work)
             if not operation.finished_ns:
                 return

@@ -40,6 +40,17 @@ def test_a_waiting_collective_is_started_and_the_stack_comes_from_inside(server,
     assert ended["finished_us"] - ended["started_us"] > 1_000_000
 
 
+def test_a_wait_that_times_out_and_is_tried_again_counts_from_its_first_try(server, tmp_path):
+    name = unique_name("retried")
+    with Job(tmp_path, watched(server.url, name, scenario("retried_wait"))) as job:
+        health = server.wait_for_health(name, lambda health: health["status"] == "hung")
+        assert (health["findings"][0]["culprits"], health["findings"][0]["waiting"]) == ([1], [0])
+        (tmp_path / "wake").touch()
+        assert job.wait() == 0, job.output
+        wait_for_status(server, name)
+    assert [event["state"] for event in server.events(name, op="barrier")] == ["completed"] * 2
+
+
 def test_an_entry_survives_sigkill(server, tmp_path):
     name = unique_name("killed")
     with Job(tmp_path, watched(server.url, name, scenario("killed_inside_a_call"))) as job:

@@ -1,6 +1,7 @@
 """Small jobs that the tests steer: a rank goes on when a file of the awaited name appears."""
 
 import atexit
+import contextlib
 import os
 import signal
 import sys
@@ -98,6 +99,19 @@ def sleepy_rank():
     if RANK == 1:
         wait_for("wake")
     train(1)
+    dist.destroy_process_group()
+
+
+def retried_wait():
+    dist.init_process_group("gloo")
+    train(2)
+    if RANK == 1:
+        wait_for("wake")
+    work = dist.barrier(async_op=True)
+    while True:
+        with contextlib.suppress(RuntimeError):
+            work.wait(timedelta(seconds=0.2))
+            break
     dist.destroy_process_group()
 
 
