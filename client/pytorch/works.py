@@ -20,6 +20,7 @@ from rankwatch.protocol.vocabulary import Flag, Held, State
 _SHORTEST_POLL_S = 0.0005
 _LONGEST_POLL_S = 0.05
 _POLL_SHARE_OF_AGE = 0.05  # so a polled duration is at most this much too long
+_PAUSE_A_HELD_WORK_S = 30e-6  # with thousands in flight, polling must not hog the GIL
 # The Python object that we hold is the one that the caller gets, but only while we hold it.
 _HANDOVER_NS = 100_000_000
 
@@ -69,9 +70,8 @@ class Works:
         elif not self._can_poll(work, backend, operation.call.op):
             flags |= Flag.OPAQUE
         self._close_opaque(operation)
-        if (
-            flags == Flag.OPAQUE
-        ):  # C++ waits for it unseen, so it stays open until the lane moves on
+        if flags == Flag.OPAQUE:
+            # C++ waits for it unseen, so it stays open until the lane moves on.
             self._opaque_of_lane[id(operation.lane)] = operation
             recorder.set_flags(operation, flags, Flag.WAITING)
             return
@@ -174,7 +174,7 @@ class Works:
     @guarded
     def poll(self) -> float | None:
         """Finish what has completed, and let go of it. Returns the delay until the next poll."""
-        self._poller_is_idle = True
+        self._poller_is_idle = len(self._held) * _PAUSE_A_HELD_WORK_S < _SHORTEST_POLL_S
         youngest_ns = None
         for tracked in list(self._held.values()):
             operation, work = tracked.operation, tracked.work
@@ -189,16 +189,13 @@ class Works:
             elif not tracked.awaits_handover or age_ns > _HANDOVER_NS:
                 self._let_go(tracked)
         if youngest_ns is None:
-            return (
-                _LONGEST_POLL_S
-                if any(not each.waiters for each in list(self._held.values()))
-                else None
-            )
-        delay_s = min(
-            max(youngest_ns * 1e-9 * _POLL_SHARE_OF_AGE, _SHORTEST_POLL_S), _LONGEST_POLL_S
-        )
-        self._poller_is_idle = delay_s > 2 * _SHORTEST_POLL_S
-        return delay_s
+            self._poller_is_idle = True
+            handing_over = any(not each.waiters for each in list(self._held.values()))
+            return _LONGEST_POLL_S if handing_over else None
+        by_age_s = min(youngest_ns * 1e-9 * _POLL_SHARE_OF_AGE, _LONGEST_POLL_S)
+        by_number_s = len(self._held) * _PAUSE_A_HELD_WORK_S
+        self._poller_is_idle = by_age_s > max(2 * _SHORTEST_POLL_S, by_number_s)
+        return max(by_age_s, by_number_s, _SHORTEST_POLL_S)
 
     def finalize(self) -> None:
         """A last look, as the process exits. What has not completed stays open in the ring."""

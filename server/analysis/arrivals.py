@@ -108,7 +108,9 @@ def _own_time(calls: Table) -> Column:
     late by. So DDP's buckets count one delay once, and a wait in a broadcast is not passed on."""
     order, firsts = _by_member(calls)
     started_us, finished_us = calls["started_us"][order], np.roll(calls["finished_us"][order], 1)
-    free_us = np.where(finished_us <= started_us, finished_us, np.roll(started_us, 1))
+    # DDP overlaps its all-reduces. Its broadcasts only seem to overlap: their end is polled late.
+    overlaps = (finished_us > started_us) & np.isin(np.roll(calls["op"][order], 1), SYMMETRIC_OPS)
+    free_us = np.where(overlaps, np.roll(started_us, 1), np.minimum(finished_us, started_us))
     free_us[firsts] = 0
     own_us = np.empty(len(calls), np.int64)
     own_us[order] = started_us - free_us

@@ -102,7 +102,7 @@ def _limits_of_the_data(case: Case, faults: list[Fault]) -> list[str]:
     snapshot, fates = case.snapshot, case.fates
     notes = []
     if case.is_undecided and not case.notes:
-        notes.append("A rank has ended or failed; the next reports will show why.")
+        notes.append("Something is wrong, and the next reports will show what.")
     elif fates.abnormal.any() and not any(fault.halts for fault in faults):
         first = int(np.argmin(np.where(fates.abnormal, fates.ended_us, NEVER)))
         notes.append(

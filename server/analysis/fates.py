@@ -189,8 +189,10 @@ def _first_to_fail(snapshot: Snapshot, ends: _Ends, reported: Column) -> Column:
     others_noticed = (
         (ends.failed_us < NEVER) | ends.victim | (reported & ~ends.abnormal & ~ends.left)
     )
-    just_left = ends.left & (ends.ended_us > first_us - _TOGETHER_US)
-    if dead.any() or just_left.any() or not others_noticed.any():
+    groups = snapshot.groups
+    failed_slots = np.isin(groups.ids, ends.failures["group"])[groups.slot_group]
+    left_them_waiting = ends.left[groups.slot_rank[failed_slots]].any()
+    if dead.any() or left_them_waiting or not others_noticed.any():
         return dead
     # Only a stop that came before the launcher could react is a cause.
     stopped: Column = ends.stopped & early

@@ -114,7 +114,8 @@ def _is_same_fault(old: Finding, new: Finding) -> bool:
         and (old.kind in ("straggler", "silent") or not old.culprits)
     ):
         return True
-    if old.kind == new.kind == "mismatch" and (old.group, old.seq) == (new.group, new.seq):
+    same_place = (old.group, old.seq) == (new.group, new.seq)
+    if same_place and new.kind == "mismatch" and old.kind not in _TRENDS:
         return True
     if (old.kind, new.kind) == ("dead_rank", "startup"):  # the others then failed in the same way
         return not new.culprits

@@ -116,7 +116,7 @@ def _judge_calls(case: Case, calls: Table, group: int) -> Conflict | None:
     if in_flight or (to_come.any() and not outvoted and not overdue):
         case.explained |= meetings
         case.crash_is_explained |= crashed
-        case.is_undecided |= crashed
+        case.is_undecided |= halts
         return None
 
     name = snapshot.groups.name(group)
