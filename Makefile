@@ -10,11 +10,11 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/rankwatch demo $(ARGS)
 
-test: .venv/.installed
+test: .venv/.installed-dev
 	@.ci/install-system-packages chromium postgresql
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-lint: .venv/.installed node_modules/.package-lock.json
+lint: .venv/.installed-dev node_modules/.package-lock.json
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -27,6 +27,10 @@ $(BIN)/pip:
 # torch goes first and alone, so that no other requirement chooses its version or its index.
 .venv/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) torch==2.13.0
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install -e '.[dev]'
 	touch $@
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import keyword
 import os
 import signal
 import sys
@@ -15,6 +16,10 @@ _COMMANDS = {
     "run": "run a training command and watch every rank that it starts",
     "serve": "start the server: the dashboard, the REST API and the database",
     "status": "print the health of a job, or list the jobs",
+    "analyze": "diagnose the dumps, logs, traces or recordings that a job left; needs no server",
+    "import": "store such files on a server, as a job to browse",
+    "export": "write a job's events as a Perfetto trace or as CSV",
+    "doctor": "check that this node is ready to be watched",
     "demo": "train a small job that meets a fault, and diagnose it",
 }
 
@@ -35,7 +40,8 @@ def _build_parser(chosen: str | None) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         subparser = subparsers.add_parser(name, help=summary, description=description)
         if name == chosen:  # a command does not pay for the imports of the others
-            module = importlib.import_module(f"rankwatch.cli.{name}")
+            suffix = "_" if keyword.iskeyword(name) else ""
+            module = importlib.import_module(f"rankwatch.cli.{name}{suffix}")
             module.add_arguments(subparser)
             subparser.set_defaults(execute=module.execute)
     return parser

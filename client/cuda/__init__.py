@@ -1,0 +1,1 @@
+"""Follows operations on a GPU, with no wait for the device."""

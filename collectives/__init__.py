@@ -1,0 +1,1 @@
+"""The instrumented collectives library."""

@@ -1,0 +1,1 @@
+"""The micro-step carrier."""
