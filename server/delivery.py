@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import msgspec
 
+from rankwatch.protocol import validation
 from rankwatch.protocol.batch import MAX_BATCH_EVENTS, Clock, Origin, decode_state, split_batch
 from rankwatch.protocol.blocks import FormatError, TooLargeError, count_events, decode_block
 from rankwatch.protocol.facts import FACT_TYPES, Ending, Fact, Process
 from rankwatch.protocol.tables import LOSS_REASONS
-from rankwatch.server import validation
 
 MAX_BATCH_FACTS = 100_000
 

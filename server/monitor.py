@@ -6,12 +6,15 @@ It reads only the store, never a request, so a restart loses nothing that a verd
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import EVENT, Table, concatenate
 from rankwatch.server import clock
 from rankwatch.server.analysis import Judge, Limits, Verdict
+from rankwatch.server.background import OpenTally, Tally
 from rankwatch.server.decoding import events_of, judgeable, state_of
 from rankwatch.server.hearing import Hearing
 from rankwatch.server.store import Job, Reader, Store, UnavailableError
@@ -31,7 +34,10 @@ _log = logging.getLogger("rankwatch")
 class _Watch:
     """One attempt's judge, and how far it has read."""
 
-    def __init__(self, reader: Reader, job: Job, limits: Limits, now_us: int) -> None:
+    def __init__(
+        self, reader: Reader, job: Job, limits: Limits, now_us: int, tallies: list[Tally]
+    ) -> None:
+        self.tallies = tallies
         records = reader.records(job.id)
         self.judge = Judge(job.world_size, limits, list(records), now_us)
         self.since_us = self.saved_us = now_us
@@ -42,6 +48,12 @@ class _Watch:
         self._block_position = min(tail_start, job.judged_position)
 
     def catch_up(self, reader: Reader, job: Job) -> None:
+        for tally in self.tallies:
+            for block in reader.blocks(job.id, max(tally.position, self.position)):
+                tally.add(Events.of(judgeable(events_of(block))))
+        if job.imported:
+            self.position = job.position
+            return
         for stream in reader.streams(job.id, self.position):
             state = state_of(stream)
             state = replace(state, open=judgeable(state.open))
@@ -65,7 +77,10 @@ class _Watch:
 
 
 class Monitor:
-    def __init__(self, store: Store, limits: Limits, hearing: Hearing) -> None:
+    def __init__(
+        self, store: Store, limits: Limits, hearing: Hearing, tallies: Sequence[OpenTally] = ()
+    ) -> None:
+        self._tallies = tallies
         self._store = store
         self._limits = limits
         self._hearing = hearing
@@ -118,6 +133,7 @@ class Monitor:
             if self._database_is_away:
                 _log.warning("the database is back")
             self._database_is_away = False
+            self._store.counters.monitor_round_ended_s = time.monotonic()
 
     def _attend_safely(self, job: Job, now_us: int) -> None:
         failed_us = self._failed_us.get(job.id)
@@ -151,8 +167,17 @@ class Monitor:
             with self._store.reading() as reader:
                 job = reader.job_by_id(job.id)  # as of this reader's moment
                 if watch is None:
-                    watch = self._watches[job.id] = _Watch(reader, job, self._limits, now_us)
+                    tallies = [open_tally(self._store, job) for open_tally in self._tallies]
+                    watch = _Watch(reader, job, self._limits, now_us, tallies)
+                    self._watches[job.id] = watch
                 watch.catch_up(reader, job)
+        if job.imported:
+            for tally in watch.tallies:
+                tally.save(watch.position, now_us, final=True)
+            self._store.save_verdict(
+                job.id, watch.saved, watch.position, settle=True, saved=watch.saved.records
+            )
+            return
         verdict = watch.judge.judge(now_us)
         # The second condition gives agents time to find a server that was away for long.
         abandoned = (
@@ -160,6 +185,8 @@ class Monitor:
             and now_us - watch.since_us > 2 * self._limits.silent_after_us
         )
         settle = verdict.ended or abandoned
+        for tally in watch.tallies:
+            tally.save(watch.position, now_us, final=settle)
         checkpoint = (
             watch.position != watch.saved_position and now_us - watch.saved_us > _CHECKPOINT_US
         )

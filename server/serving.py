@@ -9,6 +9,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import uvicorn
@@ -16,12 +17,14 @@ import uvicorn
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api.access import Access
 from rankwatch.server.api.app import Application
+from rankwatch.server.background import OpenTally, Service
 from rankwatch.server.hearing import Hearing
 from rankwatch.server.monitor import Monitor
 from rankwatch.server.store import Store
 
 _IDLE_S = 2.0
 _MAX_OPEN_FILES = 65536
+_TALLIES: Sequence[OpenTally] = ()
 
 
 class _Server(uvicorn.Server):
@@ -41,11 +44,14 @@ def serve(
     access: Access,
     version: str,
     exit_with_pid: int | None = None,
+    *,
+    services: Sequence[Service] = (),
+    tls: tuple[str, str] | None = None,  # the files of the certificate and its key
 ) -> None:
     logging.basicConfig(format="rankwatch: %(message)s", level=logging.WARNING)
     _allow_many_connections()
     hearing = Hearing()
-    monitor = Monitor(store, limits, hearing)
+    monitor = Monitor(store, limits, hearing, _TALLIES)
     app = Application(store, hearing, limits, access, version)
     config = uvicorn.Config(
         app,
@@ -59,6 +65,8 @@ def serve(
         backlog=4096,
         timeout_keep_alive=30,
         timeout_graceful_shutdown=3,
+        ssl_certfile=tls and tls[0],
+        ssl_keyfile=tls and tls[1],
     )
     server = _Server(config, hearing)
     # Uvicorn raises a signal again once it has shut down, which would skip our own clean-up.
@@ -68,12 +76,12 @@ def serve(
         arguments = (exit_with_pid, server, app, monitor)
         threading.Thread(target=_exit_when_unused, args=arguments, daemon=True).start()
     gc.freeze()  # full collections then skip the libraries' objects
-    monitor.start()
-    try:
+    with contextlib.ExitStack() as running:
+        for service in (*services, monitor):
+            service.start()
+            running.callback(service.stop)
+        running.callback(app.close)
         server.run([listener])
-    finally:
-        app.close()
-        monitor.stop()
 
 
 def _allow_many_connections() -> None:

@@ -1,4 +1,4 @@
-"""The first schema: jobs, streams, facts, blocks and findings."""
+"""The first schema: jobs, streams, facts, blocks, findings and notices."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -24,6 +24,8 @@ def upgrade() -> None:
         sa.Column("position", sa.BigInteger, nullable=False),
         sa.Column("judged_position", sa.BigInteger, nullable=False),
         sa.Column("settled", sa.Boolean, nullable=False),
+        sa.Column("imported", sa.Boolean, nullable=False),
+        sa.Column("term", sa.Integer, nullable=False),
         sa.UniqueConstraint("name", "attempt", name="jobs_by_name"),
         sqlite_autoincrement=True,
     )
@@ -81,3 +83,14 @@ def upgrade() -> None:
         sa.Column("closed_us", sa.BigInteger),
         sa.Column("body", sa.Text, nullable=False),
     )
+    op.create_table(
+        "notices",
+        sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+        sa.Column("finding_id", sa.Integer, primary_key=True),
+        sa.Column("number", sa.Integer, primary_key=True),
+        sa.Column("created_us", sa.BigInteger, nullable=False),
+        sa.Column("tries", sa.Integer, nullable=False),
+        sa.Column("due_us", sa.BigInteger),
+        sa.Column("body", sa.Text, nullable=False),
+    )
+    op.create_index("notices_by_due", "notices", ["due_us"])

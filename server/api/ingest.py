@@ -68,13 +68,19 @@ class Ingest:
                 "attempt": receipt.attempt,
                 "hang_after_s": float(self._limits.hang_after_s),
                 "new_stream": receipt.new_stream,
+                "report_period_s": 0.5,
             }
         )
 
     def _store_batch(self, body: bytes, received_us: int, queued_us: int) -> Receipt:
         if clock.now_us() - queued_us > _MAX_QUEUED_US:  # its agent has given up and sent it again
             raise UnavailableError("too many batches are waiting for it")
-        return self._store.ingest(read_delivery(body), received_us)
+        delivery = read_delivery(body)
+        receipt = self._store.ingest(delivery, received_us)
+        self._store.counters.batches += 1
+        self._store.counters.batch_bytes += len(body)
+        self._store.counters.events += sum(block.events for block in delivery.blocks)
+        return receipt
 
 
 async def _read_body(request: Request) -> bytes:

@@ -2,7 +2,7 @@
 
 from rankwatch.server.store.errors import ConflictError, OpenError, UnavailableError
 from rankwatch.server.store.reader import Reader
-from rankwatch.server.store.rows import Block, Job, Receipt, StoredFact, Stream
+from rankwatch.server.store.rows import Block, Job, Receipt, StoredFact, Stream, Transition
 from rankwatch.server.store.store import Store
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "Store",
     "StoredFact",
     "Stream",
+    "Transition",
     "UnavailableError",
 ]

@@ -13,6 +13,7 @@ _JOB_OF_STREAM = (
     sa.select(jobs.c.id)
     .join(streams)
     .where(jobs.c.name == sa.bindparam("name"), streams.c.stream == sa.bindparam("stream"))
+    .where(jobs.c.imported == sa.false())
 )
 
 
@@ -33,13 +34,21 @@ def attempt_for(connection: sa.Connection, delivery: Delivery, received_us: int)
     latest: int | None = connection.scalar(
         sa.select(jobs.c.id)
         .where(named, jobs.c.launch == origin.launch, jobs.c.world_size == origin.world_size)
+        .where(jobs.c.imported == sa.false())
         .order_by(jobs.c.attempt.desc())
         .limit(1)
     )
     if latest is not None and _fits(connection, latest, delivery, offset_us):
         return latest
+    return open_attempt(connection, origin, delivery.clock.taken_us + offset_us)
+
+
+def open_attempt(
+    connection: sa.Connection, origin: Origin, reported_us: int, *, imported: bool = False
+) -> int:
+    """The caller holds the lock on the job's name."""
+    named = jobs.c.name == origin.job
     attempts = connection.scalar(sa.select(sa.func.max(jobs.c.attempt)).where(named)) or 0
-    reported_us = delivery.clock.taken_us + offset_us
     opening = jobs.insert().values(
         name=origin.job,
         attempt=attempts + 1,
@@ -53,6 +62,8 @@ def attempt_for(connection: sa.Connection, delivery: Delivery, received_us: int)
         position=0,
         judged_position=0,
         settled=False,
+        imported=imported,
+        term=0,
     )
     return int(connection.execute(opening.returning(jobs.c.id)).scalar_one())
 

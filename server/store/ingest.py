@@ -10,7 +10,7 @@ from rankwatch.protocol.facts import FACT_KINDS
 from rankwatch.protocol.names import format_ranks
 from rankwatch.server.clock import Offset, estimate_offset
 from rankwatch.server.delivery import Delivery, SentBlock
-from rankwatch.server.store.attempts import attempt_for, ranks_in
+from rankwatch.server.store.attempts import ranks_in
 from rankwatch.server.store.database import upsert
 from rankwatch.server.store.errors import ConflictError
 from rankwatch.server.store.rows import Job, Receipt
@@ -44,9 +44,10 @@ def _upsert_facts(dialect: str) -> sa.Insert:
     return upsert(dialect, facts, where=replaces)
 
 
-def write_delivery(connection: sa.Connection, delivery: Delivery, received_us: int) -> Receipt:
+def write_delivery(
+    connection: sa.Connection, job_id: int, delivery: Delivery, received_us: int
+) -> Receipt:
     origin = delivery.origin
-    job_id = attempt_for(connection, delivery, received_us)
     job = Job(*connection.execute(_LOCK_JOB, {"the_job": job_id}).one())
     if job.world_size != origin.world_size:
         raise ConflictError(

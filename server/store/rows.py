@@ -1,10 +1,10 @@
 """What the store hands out. schema.py explains the fields."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from rankwatch.protocol.facts import Fact
-from rankwatch.server.analysis.findings import Status
+from rankwatch.server.analysis.findings import Record, Status
 
 SomeFact = TypeVar("SomeFact", bound=Fact, covariant=True)
 
@@ -27,6 +27,8 @@ class Job:
     position: int
     judged_position: int
     settled: bool
+    imported: bool
+    term: int
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,15 @@ class Block:
     last_us: int
     events: int
     data: bytes
+
+
+@dataclass(frozen=True)
+class Transition:
+    """A finding has opened or closed. One that was never seen open gives both, in that order."""
+
+    job: Job  # with the new status
+    record: Record
+    event: Literal["opened", "closed"]
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ jobs = sa.Table(
     sa.Column("position", sa.BigInteger, nullable=False),
     sa.Column("judged_position", sa.BigInteger, nullable=False),
     sa.Column("settled", sa.Boolean, nullable=False),  # only new data can change the verdict
+    sa.Column("imported", sa.Boolean, nullable=False),  # its verdict came with it, and stays
+    sa.Column("term", sa.Integer, nullable=False),  # counts its monitors; only the last may write
     sa.UniqueConstraint("name", "attempt", name="jobs_by_name"),
     sa.Index("jobs_by_settled", "settled"),
     sqlite_autoincrement=True,
@@ -93,4 +95,18 @@ findings = sa.Table(
     sa.Column("opened_us", sa.BigInteger, nullable=False),
     sa.Column("closed_us", sa.BigInteger),
     sa.Column("body", sa.Text, nullable=False),  # JSON
+)
+
+# One row each time a finding opens or closes, for the webhook.
+notices = sa.Table(
+    "notices",
+    metadata,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("finding_id", sa.Integer, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),  # odd for an opening, even for a closing
+    sa.Column("created_us", sa.BigInteger, nullable=False),
+    sa.Column("tries", sa.Integer, nullable=False),
+    sa.Column("due_us", sa.BigInteger),  # of the next try; null once sent or given up
+    sa.Column("body", sa.Text, nullable=False),  # JSON: the finding as it was then
+    sa.Index("notices_by_due", "due_us"),
 )

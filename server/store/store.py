@@ -1,30 +1,31 @@
 """The store's front: each method is one transaction, and is safe to call from any thread."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-import msgspec
-import numpy as np
+import sqlalchemy as sa
 
-from rankwatch.protocol.names import storable
 from rankwatch.server.analysis.findings import Record, Verdict
+from rankwatch.server.counters import Counters
 from rankwatch.server.delivery import Delivery
-from rankwatch.server.store.database import Database, upsert
+from rankwatch.server.store.attempts import attempt_for, open_attempt
+from rankwatch.server.store.database import Database, lock_name
 from rankwatch.server.store.errors import OpenError, UnavailableError
 from rankwatch.server.store.ingest import write_delivery
 from rankwatch.server.store.reader import Reader
-from rankwatch.server.store.rows import Receipt
-from rankwatch.server.store.schema import findings, jobs
+from rankwatch.server.store.rows import Job, Receipt, Transition
 from rankwatch.server.store.upgrade import upgrade
-
-_MAX_LINE_CHARS = 4096
+from rankwatch.server.store.verdicts import write_verdict
 
 
 class Store:
     """Every method raises UnavailableError while the database cannot serve it."""
 
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self.database = database
+        self.counters = Counters()
+        # Each is called inside the transaction that saves the change, so it hears of it once.
+        self.transition_listeners: list[Callable[[sa.Connection, Transition], None]] = []
 
     @classmethod
     def open(cls, location: str) -> "Store":
@@ -42,17 +43,18 @@ class Store:
         return cls(database)
 
     def close(self) -> None:
-        self._database.close()
+        self.database.close()
 
     @contextmanager
     def reading(self) -> Iterator[Reader]:
-        with self._database.reading() as connection:
+        with self.database.reading() as connection:
             yield Reader(connection)
 
     def ingest(self, delivery: Delivery, received_us: int) -> Receipt:
         """Store all of a delivery or, on any error, none of it."""
-        with self._database.writing() as connection:
-            return write_delivery(connection, delivery, received_us)
+        with self.database.writing() as connection:
+            job_id = attempt_for(connection, delivery, received_us)
+            return write_delivery(connection, job_id, delivery, received_us)
 
     def save_verdict(
         self,
@@ -67,35 +69,25 @@ class Store:
 
         Returns whether the job is now settled, which it is not if more data came meanwhile.
         """
-        rows = [
-            {
-                "job_id": job_id,
-                "id": record.id,
-                "place": place,
-                "kind": record.finding.kind,
-                "opened_us": record.opened_us,
-                "closed_us": record.closed_us,
-                "body": msgspec.json.encode(record.finding, enc_hook=_from_numpy).decode(),
-            }
-            for place, record in enumerate(verdict.records)
-            if place >= len(saved) or record != saved[place]
-        ]
-        top = next((record.finding for record in verdict.records if record.open), None)
-        update = jobs.update().values(
-            status=verdict.status,
-            note=storable(verdict.note, _MAX_LINE_CHARS),
-            summary=storable(top.summary, _MAX_LINE_CHARS) if top else None,
-            judged_position=position,
-            settled=jobs.c.position == position if settle else False,
-        )
-        with self._database.writing() as connection:
-            settled = connection.scalar(update.where(jobs.c.id == job_id).returning(jobs.c.settled))
-            if rows:
-                connection.execute(upsert(connection.dialect.name, findings), rows)
-        return bool(settled)
+        with self.database.writing() as connection:
+            job, transitions = write_verdict(connection, job_id, verdict, position, settle, saved)
+            for transition in transitions:
+                for listener in self.transition_listeners:
+                    listener(connection, transition)
+        return job is not None and job.settled
 
+    def import_job(self, deliveries: Sequence[Delivery], verdict: Verdict) -> Job:
+        """Store a new attempt whole, with a verdict that the monitor leaves alone.
 
-def _from_numpy(value: object) -> object:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    raise NotImplementedError(f"evidence cannot hold a {type(value).__name__}")
+        The deliveries share a job and a world size. Each is taken to arrive at its `sent_epoch_us`.
+        """
+        origin, clock = deliveries[0].origin, deliveries[0].clock
+        with self.database.writing() as connection:
+            lock_name(connection, origin.job)
+            reported_us = clock.taken_us + clock.sent_epoch_us - clock.sent_us
+            job_id = open_attempt(connection, origin, reported_us, imported=True)
+            for delivery in deliveries:
+                write_delivery(connection, job_id, delivery, delivery.clock.sent_epoch_us)
+            job, _ = write_verdict(connection, job_id, verdict, 0, False, ())
+        assert job is not None
+        return job

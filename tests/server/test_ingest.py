@@ -103,7 +103,12 @@ def test_a_bad_batch_is_refused_whole(server, status, words, build):
 
 def test_the_receipt_tells_the_agent_what_it_needs(server):
     host = Host()
-    assert host.send(server) == {"attempt": 1, "hang_after_s": 2, "new_stream": True}
+    assert host.send(server) == {
+        "attempt": 1,
+        "hang_after_s": 2,
+        "new_stream": True,
+        "report_period_s": 0.5,
+    }
     assert host.send(server)["new_stream"] is False
 
 

@@ -155,7 +155,7 @@ def test_a_restart_does_not_take_a_silent_job_for_recovered(rig):
 def test_one_jobs_damaged_data_does_not_stop_the_others(rig, caplog):
     damaged, sound = Host(), Host()
     rig.train(damaged, 0, 1)
-    with rig.store._database.writing() as connection:
+    with rig.store.database.writing() as connection:
         connection.execute(blocks.update().values(data=b"bit rot"))
     rig.train(sound, 0, 1)
     rig.stall(sound, 1, 6)

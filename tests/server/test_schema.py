@@ -31,7 +31,10 @@ def test_the_migrations_make_exactly_the_tables_that_the_code_uses(store, locati
 
 def test_every_key_starts_with_the_job():
     for table in metadata.tables.values():
-        keys = [*table.constraints, *table.indexes]
+        keys = [
+            *table.constraints,
+            *(each for each in table.indexes if each.name != "notices_by_due"),
+        ]
         assert table.name == "jobs" or {key.columns.keys()[0] for key in keys} == {"job_id"}
 
 

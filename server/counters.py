@@ -1,0 +1,16 @@
+"""What this server has done since it started. Each number has one thread that writes it."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Counters:
+    batches: int = 0  # stored
+    batch_bytes: int = 0
+    events: int = 0  # stored; a repeated block counts once
+    repeated_blocks: int = 0
+    queued_bytes: int = 0  # of the batches that wait for the database now
+    monitored_jobs: int = 0
+    monitor_round_s: float = 0.0  # how long the last round took
+    monitor_round_ended_s: float = 0.0  # monotonic, of the last that reached the database
+    monitor_failures: int = 0

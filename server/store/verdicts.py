@@ -1,0 +1,78 @@
+"""Writes a verdict, and tells which findings it opens and closes."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+import sqlalchemy as sa
+
+from rankwatch.protocol.names import storable
+from rankwatch.server.analysis.findings import Record, Verdict
+from rankwatch.server.store.database import upsert
+from rankwatch.server.store.rows import Job, Transition
+from rankwatch.server.store.schema import findings, jobs
+
+_MAX_LINE_CHARS = 4096
+
+
+def write_verdict(
+    connection: sa.Connection,
+    job_id: int,
+    verdict: Verdict,
+    position: int,
+    settle: bool,
+    saved: Sequence[Record],
+) -> tuple[Job | None, list[Transition]]:
+    """The job as it now is, or None if it is gone, and what differs from the stored findings."""
+    top = next((record.finding for record in verdict.records if record.open), None)
+    update = jobs.update().values(
+        status=verdict.status,
+        note=storable(verdict.note, _MAX_LINE_CHARS),
+        summary=storable(top.summary, _MAX_LINE_CHARS) if top else None,
+        judged_position=position,
+        settled=jobs.c.position == position if settle else False,
+    )
+    row = connection.execute(update.where(jobs.c.id == job_id).returning(jobs)).first()
+    if row is None:
+        return None, []
+    job = Job(*row)
+    changed = {
+        place: record
+        for place, record in enumerate(verdict.records)
+        if place >= len(saved) or record != saved[place]
+    }
+    if not changed:
+        return job, []
+    transitions = _transitions(connection, job, list(changed.values()))
+    rows = [
+        {
+            "job_id": job_id,
+            "id": record.id,
+            "place": place,
+            "kind": record.finding.kind,
+            "opened_us": record.opened_us,
+            "closed_us": record.closed_us,
+            "body": msgspec.json.encode(record.finding, enc_hook=_from_numpy).decode(),
+        }
+        for place, record in changed.items()
+    ]
+    connection.execute(upsert(connection.dialect.name, findings), rows)
+    return job, transitions
+
+
+def _transitions(connection: sa.Connection, job: Job, records: list[Record]) -> list[Transition]:
+    query = sa.select(findings.c.id, findings.c.closed_us).where(findings.c.job_id == job.id)
+    was_open = {row.id: row.closed_us is None for row in connection.execute(query)}
+    transitions = []
+    for record in records:
+        if record.id not in was_open or (record.open and not was_open[record.id]):
+            transitions.append(Transition(job, record, "opened"))
+        if not record.open and was_open.get(record.id, True):
+            transitions.append(Transition(job, record, "closed"))
+    return transitions
+
+
+def _from_numpy(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise NotImplementedError(f"evidence cannot hold a {type(value).__name__}")
