@@ -14,12 +14,13 @@ class CollectiveTimeout(CollectiveError, TimeoutError):
 class BarrierTimeout(CollectiveTimeout):
     """A barrier ran out of time. `absent` lists the ranks that had not arrived."""
 
-    def __init__(self, absent: Iterable[int], timeout_s: float) -> None:
+    def __init__(self, absent: Iterable[int], timeout_s: float, what: str = "barrier") -> None:
         self.absent = sorted(absent)
         self.timeout_s = timeout_s
+        self._what = what
         ranks = ", ".join(map(str, self.absent))
         who = f"rank {ranks} is" if len(self.absent) == 1 else f"ranks {ranks} are"
-        super().__init__(f"the barrier timed out after {timeout_s:g} s: {who} absent")
+        super().__init__(f"the {what} timed out after {timeout_s:g} s: {who} absent")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.absent, self.timeout_s)
+        return type(self), (self.absent, self.timeout_s, self._what)
