@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import rankwatch
 from rankwatch.cli.errors import UserError
+from rankwatch.cli.report import printable
 
 _COMMANDS = {
     "run": "run a training command and watch every rank that it starts",
@@ -59,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if sys.stdout is not None:
             sys.stdout.flush()
     except UserError as error:
-        print("rankwatch:", *str(error).splitlines(), file=sys.stderr)
+        print("rankwatch:", *map(printable, str(error).splitlines()), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rankwatch.cli.errors import UserError
+from rankwatch.protocol.names import check_job_name
 
 _MAX_SECONDS = 10**7
 _SWITCH_WORDS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -76,6 +77,14 @@ def port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise ValueError(f"{text!r} is not a port from 0 to 65535")
     return int(text)
+
+
+def job(text: str) -> str:
+    """For a positional argument, whose ValueError argparse would reword."""
+    try:
+        return check_job_name(text)
+    except ValueError as error:
+        raise UserError(str(error)) from None
 
 
 def _variable_of(flag: str) -> str:

@@ -1,11 +1,22 @@
-"""Reads a server's REST API with the standard library alone."""
+"""Talks to a server's REST API with the standard library alone."""
 
+import argparse
+import contextlib
 import http.client
 import json
-from typing import Any
-from urllib.parse import quote, urlsplit
+import ssl
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any
+from urllib.parse import quote, urlencode, urlsplit
 
 from rankwatch.cli.errors import UserError
+from rankwatch.cli.options import add_setting
+from rankwatch.protocol.endpoint import DEFAULT_SERVER, check_server_url, check_token
+
+_CHUNK_BYTES = 1 << 16
+_PROXY_STATUSES = (502, 503, 504)
+
+Body = bytes | IO[bytes] | Iterable[bytes]
 
 
 class RemoteError(UserError):
@@ -16,42 +27,124 @@ class RemoteError(UserError):
         self.status = status
 
 
-def job_path(job: str, resource: str) -> str:
-    return f"/api/v1/jobs/{quote(job, safe='')}/{resource}"
+def add_server_options(parser: argparse.ArgumentParser) -> None:
+    add_setting(
+        parser,
+        "--server",
+        type=check_server_url,
+        default=DEFAULT_SERVER,
+        metavar="URL",
+        help="the server's address",
+    )
+    add_setting(parser, "--token", type=check_token, help="the server's token")
+
+
+def job_path(job: str, resource: str, **parameters: object) -> str:
+    """Parameters that are None are left out."""
+    query = urlencode({name: value for name, value in parameters.items() if value is not None})
+    return f"/api/v1/jobs/{quote(job, safe='')}/{resource}" + (query and f"?{query}")
 
 
 def get_json(server: str, path: str, token: str | None = None, timeout_s: float = 10.0) -> Any:
-    """The document at `path`. Raises RemoteError.
+    return request_json(server, path, token, timeout_s=timeout_s)
+
+
+def request_json(server: str, path: str, token: str | None = None, **request: Any) -> Any:
+    """The document that answers a request, which takes the arguments of `open_response`."""
+    with open_response(server, path, token, **request) as response:
+        document = _document_of(b"".join(read_chunks(server, response)))
+    if document is None:
+        raise not_rankwatch(server, response.status)
+    return document
+
+
+@contextlib.contextmanager
+def open_response(
+    server: str,
+    path: str,
+    token: str | None = None,
+    *,
+    method: str = "GET",
+    body: Body | None = None,
+    headers: Mapping[str, str] | None = None,
+    timeout_s: float = 10.0,
+) -> Iterator[http.client.HTTPResponse]:
+    """A successful answer, still to be read. Raises RemoteError for any other.
 
     No proxy is used and no redirect followed, so the token goes to `server` alone.
     """
     url = urlsplit(server)
     kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
-    connection = kind(url.netloc, timeout=timeout_s)
+    sent = {**(headers or {}), **({"Authorization": f"Bearer {token}"} if token else {})}
+    with contextlib.closing(kind(url.netloc, timeout=timeout_s, blocksize=_CHUNK_BYTES)) as line:
+        try:
+            # A server that refuses an upload may answer, and hang up, before we have sent it all.
+            with contextlib.suppress(BrokenPipeError):
+                line.request(method, url.path + path, body, sent)
+            response = line.getresponse()
+        except (OSError, UnicodeError) as error:
+            raise RemoteError(_why_unreachable(server, error)) from None
+        except http.client.HTTPException:
+            raise not_rankwatch(server) from None
+        if not 200 <= response.status < 300:
+            raise _refusal(server, response, token)
+        yield response
+
+
+def read_chunks(server: str, response: http.client.HTTPResponse) -> Iterator[bytes]:
+    """An answer's body. Raises RemoteError if it is cut short."""
     try:
-        connection.request("GET", url.path + path, headers=headers)
-        response = connection.getresponse()
-        status, body = response.status, response.read()
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise RemoteError(
-            f"no server answers at {server} ({reason}); start one with `rankwatch serve`, "
-            "or name another with --server"
-        ) from None
-    except http.client.HTTPException:
-        raise RemoteError(f"what answers at {server} is not a rankwatch server") from None
-    finally:
-        connection.close()
+        while chunk := response.read(_CHUNK_BYTES):
+            yield chunk
+        whole = not response.length
+    except (OSError, http.client.HTTPException):
+        whole = False
+    if not whole:
+        raise RemoteError(f"the answer of {server} broke off before its end")
+
+
+def not_rankwatch(server: str, status: int | None = None) -> RemoteError:
+    return RemoteError(f"what answers at {server} is not a rankwatch server", status)
+
+
+def _why_unreachable(server: str, error: Exception) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return (
+            f"the certificate of {server} is not trusted ({error.verify_message}); "
+            "if a private authority signed it, set SSL_CERT_FILE to that authority's certificate"
+        )
+    if isinstance(error, ssl.SSLError):
+        return f"{server} does not speak TLS ({error.reason}); try http://"
+    if isinstance(error, ConnectionResetError) and server.startswith("http:"):
+        return f"{server} hung up without an answer; if it serves TLS, use https://"
+    reason = getattr(error, "strerror", None) or error
+    return (
+        f"no server answers at {server} ({reason}); start one with `rankwatch serve`, "
+        "or name another with --server"
+    )
+
+
+def _refusal(server: str, response: http.client.HTTPResponse, token: str | None) -> RemoteError:
+    status = response.status
+    if status == 401:
+        wish = "refused the token" if token else "needs a token"
+        return RemoteError(f"{server} {wish}; set --token or RANKWATCH_TOKEN", status)
+    if 300 <= status < 400:
+        target = response.getheader("Location", "another address")
+        return RemoteError(f"{server} redirects to {target}; name the final address", status)
+    document = _document_of(next(read_chunks(server, response), b""))
+    if document is not None:
+        return RemoteError(str(document.get("detail", f"{server} answered {status}")), status)
+    if status == 413:
+        return RemoteError(f"a proxy at {server} refused the request as too large", status)
+    if status in _PROXY_STATUSES:
+        return RemoteError(f"a proxy at {server} cannot reach the server (HTTP {status})", status)
+    return not_rankwatch(server, status)
+
+
+def _document_of(body: bytes) -> dict[str, Any] | None:
     try:
         document = json.loads(body)
     except ValueError:
-        document = None
-    if status == 401:
-        wish = "refused the token" if token else "needs a token"
-        raise RemoteError(f"{server} {wish}; set --token or RANKWATCH_TOKEN", status)
-    if not isinstance(document, dict):
-        raise RemoteError(f"what answers at {server} is not a rankwatch server", status)
-    if status != 200:
-        raise RemoteError(str(document.get("detail", f"{server} answered {status}")), status)
-    return document
+        return None
+    return document if isinstance(document, dict) else None

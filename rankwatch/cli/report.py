@@ -1,5 +1,6 @@
 """The API's documents as plain text for a terminal."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,18 @@ _SHOWN_RANKS = 3
 _SHOWN_FRAMES = 6
 _SHOWN_CALLS = 6
 _SHOWN_CLOSED = 5
+_EXIT_STATUS = {"healthy": 0, "starting": 0, "finished": 0, "degraded": 1, "hung": 3, "failed": 3}
+_EXIT_UNKNOWN = 4
+
+
+def exit_status(health: Mapping[str, Any]) -> int:
+    return _EXIT_STATUS.get(health["status"], _EXIT_UNKNOWN)
+
+
+def print_text(text: str) -> None:
+    """Print at once, with escapes for what the terminal's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def format_health(health: Mapping[str, Any]) -> str:
@@ -33,7 +46,7 @@ def format_health(health: Mapping[str, Any]) -> str:
         closed.sort(key=lambda finding: finding.get("opened_us", 0))
         lines += ["", f"Recovered from {len(closed)}:"]
         lines += [f"  {each['kind']}: {each['summary']}" for each in closed[-_SHOWN_CLOSED:]]
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(printable, lines))
 
 
 def format_jobs(jobs: Sequence[Mapping[str, Any]]) -> str:
@@ -43,7 +56,7 @@ def format_jobs(jobs: Sequence[Mapping[str, Any]]) -> str:
     rows: list[tuple[Any, ...]] = [("JOB", "STATUS", "RANKS", "FINDING")]
     rows += [(job["job"], job["status"], job["world_size"], job.get("summary")) for job in jobs]
     return "\n".join(
-        _printable(f"{name:{width}}  {status:8}  {size:>5}  {summary or ''}".rstrip())
+        printable(f"{name:{width}}  {status:8}  {size:>5}  {summary or ''}".rstrip())
         for name, status, size, summary in rows
     )
 
@@ -79,6 +92,6 @@ def _at(item: Mapping[str, Any]) -> str:
     return f" at {item['site']}" if item.get("site") else ""
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """Text from a job must not drive the reader's terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)

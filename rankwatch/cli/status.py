@@ -3,16 +3,20 @@
 import argparse
 import json
 import sys
+import time
+from collections.abc import Iterator
+from typing import Any
 
+from rankwatch.cli import options
 from rankwatch.cli.errors import UserError
-from rankwatch.cli.options import add_setting
-from rankwatch.cli.remote import get_json, job_path
-from rankwatch.cli.report import format_health, format_jobs
-from rankwatch.protocol.endpoint import DEFAULT_SERVER, check_server_url, check_token
-from rankwatch.protocol.names import check_job_name
+from rankwatch.cli.remote import RemoteError, add_server_options, get_json, job_path, not_rankwatch
+from rankwatch.cli.report import exit_status, format_health, format_jobs, print_text, printable
 
-_EXIT_STATUS = {"healthy": 0, "starting": 0, "finished": 0, "degraded": 1, "hung": 3, "failed": 3}
-_EXIT_UNKNOWN = 4
+_PERIOD_S = 1.0
+_ENDED = ("finished", "failed")
+_STUCK = ("hung", "failed")
+
+Document = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,43 +24,120 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "With a JOB, the exit status is 0 if it is healthy, starting or finished, 1 if degraded, "
         "3 if hung or failed, and 4 if unknown. 2 means an error."
     )
-    parser.add_argument("job", nargs="?", metavar="JOB", help="without one, all jobs are listed")
-    add_setting(
-        parser,
-        "--server",
-        type=check_server_url,
-        default=DEFAULT_SERVER,
-        metavar="URL",
-        help="the server to ask",
+    parser.add_argument(
+        "job", nargs="?", type=options.job, metavar="JOB", help="without one, all jobs are listed"
     )
-    add_setting(parser, "--token", type=check_token, help="the server's token")
+    add_server_options(parser)
     parser.add_argument("--attempt", type=int, metavar="N", help="instead of the latest attempt")
     parser.add_argument("--json", action="store_true", help="print the API's document")
+    parser.add_argument(
+        "--watch",
+        action="store_true",
+        help="print each change until the job has finished or failed; with --json, one a line",
+    )
+    options.add_setting(
+        parser,
+        "--hung-for",
+        type=options.seconds,
+        metavar="SECONDS",
+        help="with --watch: exit with 3 only when a running job has been stuck this long",
+    )
 
 
 def execute(args: argparse.Namespace) -> int:
-    document = get_json(args.server, _path_of(args), args.token)
+    if args.job is None and args.attempt is not None:
+        raise UserError("--attempt needs a JOB")
     try:
-        if args.job is None:
-            text, status = format_jobs(document["jobs"]), 0
-        else:
-            text = format_health(document)
-            status = _EXIT_STATUS.get(document["status"], _EXIT_UNKNOWN)
+        if args.watch:
+            return _watch(args)
+        document = _fetch(args)
+        text = _format(document, args)
+        print_text(json.dumps(document, indent=2) if args.json else text)
+        return 0 if args.job is None else exit_status(document)
     except (KeyError, TypeError):
-        raise UserError(f"what answers at {args.server} is not a rankwatch server") from None
-    encoding = sys.stdout.encoding or "utf-8"
-    text = json.dumps(document, indent=2) if args.json else text
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
-    return status
+        raise not_rankwatch(args.server) from None
 
 
-def _path_of(args: argparse.Namespace) -> str:
+def _fetch(args: argparse.Namespace) -> Document:
     if args.job is None:
-        if args.attempt is not None:
-            raise UserError("--attempt needs a JOB")
-        return "/api/v1/jobs"
-    try:
-        path = job_path(check_job_name(args.job), "health")
-    except ValueError as error:
-        raise UserError(str(error)) from None
-    return path if args.attempt is None else f"{path}?attempt={args.attempt}"
+        path = "/api/v1/jobs"
+    else:
+        path = job_path(args.job, "health", attempt=args.attempt)
+    document: Document = get_json(args.server, path, args.token)
+    return document
+
+
+def _format(document: Document, args: argparse.Namespace) -> str:
+    return format_jobs(document["jobs"]) if args.job is None else format_health(document)
+
+
+def _watch(args: argparse.Namespace) -> int:
+    watchdog = Watchdog(args.hung_for) if args.hung_for else None
+    shown = None
+    documents = _poll(args)
+    while True:
+        document = next(documents)
+        if args.job is None:
+            gist, done = [_gist(job) for job in document["jobs"]], False
+        else:
+            gist = [_gist(document)]
+            done = watchdog.is_done(document) if watchdog else document["status"] in _ENDED
+        if gist != shown or done:
+            shown = gist
+            text = f"[{time.strftime('%F %T')}]\n{_format(document, args)}\n"
+            print_text(json.dumps(document) if args.json else text)
+        if done:
+            return exit_status(document)
+
+
+def _gist(job: Document) -> object:
+    """What counts as a change. A summary's seconds change all the time."""
+    findings = [
+        [each[field] for field in ("id", "kind", "open", "culprits")]
+        for each in job.get("findings", ())
+    ]
+    return job["job"], job["attempt"], job["status"], findings
+
+
+def _poll(args: argparse.Namespace) -> Iterator[Document]:
+    """Outlasts a server that is away, and a job that has yet to report."""
+    complaint = ""
+    while True:
+        try:
+            document = _fetch(args)
+        except RemoteError as error:
+            if error.status is not None and error.status != 404 and error.status < 500:
+                raise
+            if str(error) != complaint:
+                complaint = str(error)
+                print(f"rankwatch: waiting: {printable(complaint)}", file=sys.stderr, flush=True)
+        else:
+            complaint = ""
+            yield document
+        time.sleep(_PERIOD_S)
+
+
+class Watchdog:
+    """Tells when a job has finished, or has been stuck for long enough to be cancelled.
+
+    Time passes only by the job's own reports. So an earlier attempt of a requeued job never counts,
+    nor does one that its launcher has torn down and is about to restart.
+    """
+
+    def __init__(self, limit_s: float) -> None:
+        self._limit_us = limit_s * 1e6
+        self._first_report_us: int | None = None
+        self._hang: object = None
+        self._hang_seen_us = 0
+
+    def is_done(self, health: Document) -> bool:
+        reported_us: int = health["updated_us"]
+        if self._first_report_us is None:
+            self._first_report_us = reported_us
+        if health["status"] not in _STUCK:
+            self._hang = None
+            return health["status"] == "finished" and reported_us != self._first_report_us
+        hang = (health["attempt"], [each["id"] for each in health["findings"][:1]])
+        if hang != self._hang:
+            self._hang, self._hang_seen_us = hang, reported_us
+        return reported_us - self._hang_seen_us >= self._limit_us
