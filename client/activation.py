@@ -5,10 +5,14 @@ import gc
 import multiprocessing
 import os
 import sys
+from collections.abc import Callable
 
 from rankwatch.client import imports, marks, pytorch, session
 from rankwatch.client.safety import guarded, warn_once
 from rankwatch.client.settings import Settings
+
+# What met its peers before `init()` and cannot be found by a hook: it asks to be called.
+latecomers: list[Callable[[], object]] = []
 
 
 @guarded
@@ -34,6 +38,8 @@ def activate(server: str | None, job: str | None, token: str | None) -> None:
         os.register_at_fork(after_in_child=session.forget)
         gc.callbacks.append(marks.on_garbage_collection)
         imports.when_imported(imports.TORCH_DISTRIBUTED, pytorch.attach)
+    for attach in latecomers:
+        attach()
 
 
 class _Activator:

@@ -137,8 +137,26 @@ class Recorder:
                         self.writer.free_lanes.append(lane.offset)
                         lane.offset = 0
 
-    def begin(self, group: RecordedGroup, call: Call, site: int, flags: int = 0) -> Operation:
-        """Record that the calling thread is about to enter an operation."""
+    def count_earlier(self, group: RecordedGroup, call: Call, count: int) -> None:
+        """Number the lane of this call from `count`: so many ran on it before we watched."""
+        with self._lock:
+            group.used = True
+            lane = self._lane_for(group, call)
+            lane.entered = lane.finished = count
+            self._publish_lane(lane)
+
+    def begin(
+        self,
+        group: RecordedGroup,
+        call: Call,
+        site: int,
+        flags: int = 0,
+        phase: Phase | None = None,
+    ) -> Operation:
+        """Record that the calling thread is about to enter an operation.
+
+        `phase` names a part of a connection that is timed apart from the rest.
+        """
         words = self._words
         with self._lock:
             now_ns = words[Word.PROGRESS_NS] = monotonic_ns()
@@ -152,7 +170,7 @@ class Recorder:
             else:
                 operation.started_ns = now_ns
             if call.op >= FIRST_LIFECYCLE:
-                operation.phase = _PHASES[call.op]
+                operation.phase = phase or _PHASES[call.op]
             else:
                 lane = operation.lane = self._lane_for(group, call)
                 operation.seq = lane.entered = lane.entered + 1
@@ -185,13 +203,32 @@ class Recorder:
             if operation.offset:
                 self._write(operation.offset, operation.id, operation)
 
-    def finish(self, operation: Operation, state: int, error: BaseException | None = None) -> None:
-        """Move an operation to the log. Only the first call counts."""
+    def start(self, operation: Operation, started_ns: int) -> None:
+        """Record that a device has reached an operation that was enqueued."""
+        with self._lock:
+            if operation.finished_ns:
+                return
+            operation.state = State.STARTED
+            operation.started_ns = max(started_ns, operation.enqueued_ns)
+            if operation.offset:
+                self._write(operation.offset, operation.id, operation)
+
+    def finish(
+        self,
+        operation: Operation,
+        state: int,
+        error: BaseException | None = None,
+        finished_ns: int = 0,
+    ) -> None:
+        """Move an operation to the log, as of now or `finished_ns`. Only the first call counts."""
         message = storable(str(error), 1000) if error else ""
         with self._lock:
             if operation.finished_ns:
                 return
-            operation.finished_ns = self._words[Word.PROGRESS_NS] = monotonic_ns()
+            now_ns = self._words[Word.PROGRESS_NS] = monotonic_ns()
+            operation.finished_ns = (
+                max(finished_ns, operation.started_ns) if finished_ns else now_ns
+            )
             operation.state = state
             if error and ("timed out" in message.lower() or "timeout" in message.lower()):
                 operation.flags |= Flag.TIMED_OUT

@@ -46,6 +46,7 @@ class CodeMap:
             framework_file,
             rankwatch.__file__,
             __file__,
+            os.path.join(os.path.dirname(os.path.dirname(__file__)), "collectives", ""),
             os.environ.get("TORCHINDUCTOR_CACHE_DIR", "") + "/",
         ]
         folders = [os.path.dirname(file) + "/" for file in files if file != "/"]

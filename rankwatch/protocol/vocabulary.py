@@ -95,6 +95,7 @@ class Flag:
     OPAQUE = 16  # its completion cannot be polled: it may be over although it is open
     TIMED_OUT = 32  # it failed by the framework's own timeout
     REFUSED = 64  # it failed on its arguments, unseen by its peers; the next call reuses its seq
+    LATE_END = 128  # its end was seen late, so it says nothing of how long it took
 
 
 class LaneKind(Code):

@@ -14,7 +14,7 @@ from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.analysis.snapshot import Snapshot
 
 _COMMUNICATION_ERROR = re.compile(
-    r"^Dist(Backend|Network|Store)Error"
+    r"^Dist(Backend|Network|Store)Error|^Collective(Error|Timeout)|^BarrierTimeout"
     r"|^RuntimeError.*(gloo/transport|NCCL|monitoredBarrier|Operation timed out)",
     re.DOTALL,
 )
