@@ -79,6 +79,15 @@ def port(text: str) -> int:
     return int(text)
 
 
+def one_of(*words: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if text not in words:
+            raise ValueError(f"must be {' or '.join(words)}")
+        return text
+
+    return check
+
+
 def job(text: str) -> str:
     """For a positional argument, whose ValueError argparse would reword."""
     try:

@@ -3,18 +3,25 @@
 import argparse
 import ipaddress
 import os
+import re
 import socket
+import ssl
 import sys
 from contextlib import closing
 from errno import EADDRINUSE
 from pathlib import Path
+from typing import NoReturn
+from urllib.parse import urlsplit
 
 from rankwatch import __version__
 from rankwatch.cli import options
 from rankwatch.cli.errors import UserError
-from rankwatch.protocol.endpoint import DEFAULT_PORT, check_token
+from rankwatch.protocol.endpoint import DEFAULT_PORT, check_server_url, check_token
 
 _BACKLOG = 4096  # after an outage, every host's agent connects at once
+_HOST_NAME = re.compile(r"[a-z0-9_.-]+|\*")
+_SUB_PATH = re.compile(r"(/[\w~-][\w.~-]*)*")
+_OUR_FOLDERS = ("/api", "/api/v1", "/jobs", "/static", "/docs", "/metrics", "/healthz")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a SQLite file or a postgresql:// URL; else ~/.local/share/rankwatch/rankwatch.db",
     )
     add(parser, "--token", type=check_token, help="the secret that agents and readers must send")
+    add(parser, "--read-token", type=check_token, help="a second secret, which can only read")
     add(
         parser,
         "--hang-after",
@@ -47,17 +55,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_switch(
         parser, "--allow-anonymous", help="serve anyone who can reach the port, with no token"
     )
+    add(
+        parser,
+        "--allowed-hosts",
+        type=_host_names,
+        default="",
+        metavar="NAME,...",
+        help="with no token, more names that the server answers to",
+    )
+    add(
+        parser,
+        "--public-url",
+        type=_public_url,
+        default="",
+        metavar="URL",
+        help="where people reach the server, with a proxy's sub-path; the webhook links to it",
+    )
+    add(parser, "--tls-cert", metavar="FILE", help="serve HTTPS with this PEM certificate chain")
+    add(parser, "--tls-key", metavar="FILE", help="its key, unless that file holds it too")
+    add(
+        parser,
+        "--webhook",
+        type=_webhook_url,
+        metavar="URL",
+        help="post there when a finding opens and when it closes",
+    )
+    add(
+        parser,
+        "--webhook-format",
+        type=options.one_of("json", "slack"),
+        metavar="json|slack",
+        help="else slack for an address of Slack's, and json for any other",
+    )
     # For the server that `rankwatch run` starts.
     parser.add_argument("--fd", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--exit-with", type=int, help=argparse.SUPPRESS)
 
 
 def execute(args: argparse.Namespace) -> int:
+    _check_tokens(args)
+    tls = _tls_files(args) if args.fd is None else None  # `rankwatch run` speaks HTTP to its own
     # First the port: agents that connect early then wait in its queue instead of being refused.
     with _listen(args) if args.fd is None else _adopt(args) as listener:
         try:
+            from rankwatch.server.alerts import Notifier, Webhook
             from rankwatch.server.analysis.findings import Limits
             from rankwatch.server.api.access import Access
+            from rankwatch.server.background import Service
             from rankwatch.server.serving import serve
             from rankwatch.server.store import OpenError, Store
         except ModuleNotFoundError as error:
@@ -71,10 +115,88 @@ def execute(args: argparse.Namespace) -> int:
             raise UserError(str(error)) from None
         with closing(store):
             limits = Limits(hang_after_s=args.hang_after, startup_after_s=args.startup_after)
-            access = Access(args.token or "", args.allow_anonymous, args.host)
-            print(f"rankwatch: dashboard at {_url_of(listener)}", file=sys.stderr, flush=True)
-            serve(listener, store, limits, access, __version__, exit_with_pid=args.exit_with)
+            access = Access(
+                token=args.token or "",
+                read_token=args.read_token or "",
+                allow_anonymous=args.allow_anonymous,
+                host=args.host,
+                allowed_hosts=args.allowed_hosts or (),
+                public_url=args.public_url,
+            )
+            url = _url_of(listener, "https" if tls else "http")
+            services: list[Service] = []
+            if args.webhook:
+                webhook = Webhook(args.webhook, args.webhook_format)
+                services.append(Notifier(store, webhook, args.public_url or url))
+            print(f"rankwatch: dashboard at {url}", file=sys.stderr, flush=True)
+            serve(
+                listener,
+                store,
+                limits,
+                access,
+                __version__,
+                exit_with_pid=args.exit_with,
+                services=services,
+                tls=tls,
+            )
     return 0
+
+
+def _host_names(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip().removesuffix(".") for name in text.lower().split(","))
+    if not all(map(_HOST_NAME.fullmatch, names)):
+        raise ValueError("must be host names with commas between them, and no scheme or port")
+    return names
+
+
+def _public_url(text: str) -> str:
+    url = check_server_url(text)
+    sub_path = urlsplit(url).path
+    if not _SUB_PATH.fullmatch(sub_path):
+        raise ValueError("its path can hold only letters, digits and - _ . ~ between the slashes")
+    if sub_path in _OUR_FOLDERS:
+        raise ValueError(f"the server has a {sub_path} of its own; choose another sub-path")
+    return url
+
+
+def _webhook_url(text: str) -> str:
+    """Unlike a server's address it needs its scheme, may have a query, and is a secret."""
+    try:
+        url = urlsplit(text)
+        check_server_url(f"{url.scheme}://{url.netloc}")
+        check_token(text)
+    except ValueError:
+        raise ValueError("must be an http:// or https:// address, with no user or space") from None
+    return text
+
+
+def _check_tokens(args: argparse.Namespace) -> None:
+    if args.read_token and not args.token:
+        raise UserError("--read-token needs --token, or everyone could write")
+    if args.read_token and args.read_token == args.token:
+        raise UserError("--read-token must differ from --token, or it could write")
+
+
+def _tls_files(args: argparse.Namespace) -> tuple[str, str] | None:
+    """Tried here, because Uvicorn would answer a mistake with a traceback."""
+    if not args.tls_cert:
+        if args.tls_key:
+            raise UserError("--tls-key needs --tls-cert")
+        return None
+
+    def ask_for_password() -> NoReturn:
+        raise UserError("--tls-key: the key must not be encrypted")
+
+    files = (args.tls_cert, args.tls_key or args.tls_cert)
+    try:
+        for name in files:
+            Path(name).open("rb").close()
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*files, ask_for_password)
+    except ssl.SSLError:
+        raise UserError("--tls-cert and --tls-key must be a PEM certificate and its key") from None
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+    return files
 
 
 def _default_database() -> str:
@@ -128,8 +250,8 @@ def _check_exposure(address: str, args: argparse.Namespace) -> None:
         )
 
 
-def _url_of(listener: socket.socket) -> str:
+def _url_of(listener: socket.socket, scheme: str) -> str:
     host, port = listener.getsockname()[:2]
     if ipaddress.ip_address(host).is_unspecified:
         host = socket.gethostname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

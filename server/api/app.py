@@ -1,13 +1,17 @@
 """The ASGI application: checks access, then hands a request to ingest or to FastAPI."""
 
 import time
+from urllib.parse import urlsplit
 
 from fastapi import FastAPI
-from starlette.types import Receive, Scope, Send
+from starlette.datastructures import MutableHeaders
+from starlette.responses import RedirectResponse
+from starlette.types import Message, Receive, Scope, Send
 
 from rankwatch.protocol.endpoint import INGEST_PATH
+from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Limits
-from rankwatch.server.api import pages, problems, routes, schemas
+from rankwatch.server.api import docs, metrics, pages, problems, routes, schemas
 from rankwatch.server.api.access import Access
 from rankwatch.server.api.ingest import Ingest
 from rankwatch.server.hearing import Hearing
@@ -17,6 +21,8 @@ _BINARY_BODY = {
     "required": True,
     "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
 }
+# Another site may neither run an answer as a script, nor frame the page to steer its buttons.
+_GUARDS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "SAMEORIGIN"}
 
 
 class Application:
@@ -24,6 +30,7 @@ class Application:
         self, store: Store, hearing: Hearing, limits: Limits, access: Access, version: str
     ) -> None:
         self._access = access
+        self._sub_path = urlsplit(access.public_url).path
         self._ingest = Ingest(store, hearing, limits)
         self._api = _build_api(store, version)
         self.last_request_s = time.monotonic()
@@ -33,12 +40,26 @@ class Application:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.last_request_s = time.monotonic()
+        if sub_path := self._sub_path:  # a proxy may have kept it or taken it off
+            if scope["path"] == sub_path:
+                return await RedirectResponse(f"{sub_path}/")(scope, receive, send)
+            if scope["path"].startswith(f"{sub_path}/"):
+                scope["path"] = scope["path"].removeprefix(sub_path)
+                scope["raw_path"] = scope["raw_path"].removeprefix(sub_path.encode())
         if (refusal := self._access.refusal(scope)) is not None:
-            await refusal(scope, receive, send)
-        elif scope["path"] == INGEST_PATH:
-            await self._ingest(scope, receive, send)
-        else:
-            await self._api(scope, receive, send)
+            return await refusal(scope, receive, _guarded(send))
+        if scope["path"] == INGEST_PATH:
+            return await self._ingest(scope, receive, send)
+        return await self._api(scope, receive, _guarded(send))
+
+
+def _guarded(send: Send) -> Send:
+    async def send_guarded(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message).update(_GUARDS)
+        await send(message)
+
+    return send_guarded
 
 
 def _build_api(store: Store, version: str) -> FastAPI:
@@ -46,26 +67,33 @@ def _build_api(store: Store, version: str) -> FastAPI:
         title="rankwatch",
         version=version,
         description="Times are epoch microseconds. Ranks are global.",
+        responses=problems.REFUSALS,
         docs_url=None,  # both of these pages load from a CDN
         redoc_url=None,
     )
     api.state.store = store
     problems.add_handlers(api)
 
-    @api.get("/healthz")
+    @api.get("/healthz", tags=["server"], openapi_extra={"security": []})
     async def liveness() -> schemas.Liveness:
-        return schemas.Liveness(status="ok", service="rankwatch", version=version)
+        """That the server runs. It needs no token, and does not touch the database."""
+        return schemas.Liveness(
+            status="ok", service="rankwatch", version=version, time_us=clock.now_us()
+        )
 
+    api.include_router(metrics.router)
     api.include_router(routes.router)
     api.add_api_route(  # for the schema alone: Application hands this path to Ingest itself
         INGEST_PATH,
         lambda: None,
         name="ingest",
         description="Store one batch from an agent.",
+        tags=["server"],
         methods=["POST"],
         response_model=schemas.Receipt,
         responses={status: {"model": schemas.Problem} for status in (400, 409, 413, 503)},
         openapi_extra={"requestBody": _BINARY_BODY},
     )
+    docs.add_docs(api)
     pages.add_pages(api)
     return api

@@ -1,14 +1,25 @@
 """Every error is `{"detail": "one line"}`."""
 
+from typing import Any
+
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.responses import JSONResponse, Response
 
+from rankwatch.protocol.names import storable
+from rankwatch.server.api.schemas import Problem
 from rankwatch.server.store import UnavailableError
+
+_MAX_DETAIL_CHARS = 2000
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    401: {"model": Problem, "description": "The token is missing or wrong."},
+    403: {"model": Problem, "description": "The token is read-only, or another site asks."},
+}
 
 
 def problem(status: int, detail: str, headers: dict[str, str] | None = None) -> Response:
-    return JSONResponse({"detail": " ".join(detail.splitlines())}, status, headers)
+    line = storable(" ".join(detail.splitlines()), _MAX_DETAIL_CHARS)
+    return JSONResponse({"detail": line}, status, headers)
 
 
 def unavailable(error: UnavailableError) -> Response:
@@ -23,3 +34,7 @@ def add_handlers(app: FastAPI) -> None:
     @app.exception_handler(UnavailableError)
     async def away(request: Request, error: UnavailableError) -> Response:
         return unavailable(error)
+
+    @app.exception_handler(Exception)
+    async def failed(request: Request, error: Exception) -> Response:
+        return problem(500, "this is a bug in rankwatch; the server's log has the error")

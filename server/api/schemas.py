@@ -18,6 +18,7 @@ class Liveness(BaseModel):
     status: Literal["ok"]
     service: Literal["rankwatch"]
     version: str
+    time_us: int = Field(description="The server's clock.")
 
 
 class Receipt(BaseModel):

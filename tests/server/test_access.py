@@ -2,24 +2,28 @@ import httpx
 import pytest
 
 from rankwatch.cli.main import main
+from rankwatch.server.api.access import Access
 from tests.support.batches import Host
 from tests.support.server import ServerProcess
 
 
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
-    with ServerProcess(tmp_path_factory.mktemp("guarded"), "--token", "s3cret") as running:
+    flags = ("--token", "s3cret", "--read-token", "l00k")
+    with ServerProcess(tmp_path_factory.mktemp("guarded"), *flags) as running:
         yield running
 
 
-@pytest.mark.parametrize("header", [None, b"Bearer s3cre", b"Basic s3cret", b"Bearer \xff"])
+@pytest.mark.parametrize(
+    "header", [None, b"Bearer", b"Bearer s3cre", b"Basic s3cret", b"Bearer \xff"]
+)
 def test_data_needs_the_token_and_the_page_does_not(guarded, header):
     headers = {b"Authorization": header} if header else {}
     with httpx.Client(base_url=guarded.url, headers=headers, trust_env=False) as client:
-        for path in ("/api/v1/jobs", "/api/v1/jobs/a/health", "/openapi.json"):
+        for path in ("/api/v1/jobs", "/api/v1/jobs/a/health", "/openapi.json", "/metrics", "/x"):
             assert client.get(path).status_code == 401
         assert client.post("/api/v1/ingest", content=b"x").status_code == 401
-        for path in ("/", "/jobs/a", "/healthz", "/static/plotly.min.js"):
+        for path in ("/", "/jobs/a", "/docs", "/healthz", "/static/plotly.min.js"):
             assert client.get(path).status_code == 200
 
 
@@ -44,13 +48,60 @@ def test_the_token_opens_ingest_and_status_by_any_host_name(guarded, capsys, mon
         ({"Host": "[broken"}, 403),
         ({"Origin": "http://site.example"}, 403),
         ({"Origin": "null"}, 403),
+        ({"Origin": "http://localhost:1"}, 403),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "no-cors"}, 403),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}, 200),  # a link
     ],
 )
 def test_without_a_token_other_sites_pages_are_refused(server, headers, status):
     assert server.request("GET", "/api/v1/jobs", headers=headers).status_code == status
 
 
-def test_allow_anonymous_serves_through_a_proxy(tmp_path):
-    with ServerProcess(tmp_path, "--allow-anonymous") as server:
-        response = server.request("GET", "/api/v1/jobs", headers={"Host": "proxy.example"})
-    assert response.json() == {"jobs": []}
+def test_every_route_of_the_schema_needs_the_token_and_every_write_the_first(guarded):
+    paths = guarded.get("/openapi.json")["paths"]
+    assert paths.pop("/healthz")["get"]["security"] == []
+    with httpx.Client(base_url=guarded.url, trust_env=False) as client:
+        for path, methods in paths.items():
+            for method in methods:
+                assert client.request(method, path).status_code == 401
+                answer = client.request(method, path, headers={"Authorization": "Bearer l00k"})
+                if method == "get":
+                    assert answer.status_code in (200, 404, 422)
+                else:
+                    assert answer.status_code == 403
+                    assert answer.json() == {"detail": "this token is read-only"}
+
+
+def test_no_other_site_can_frame_the_page(server):
+    assert server.request("GET", "/").headers["X-Frame-Options"] == "SAMEORIGIN"
+
+
+ANONYMOUS = Access(allow_anonymous=True)
+PROXIED = Access(public_url="https://Ops.example:443/watch")
+
+
+@pytest.mark.parametrize(
+    ("access", "method", "host", "origin", "passes"),
+    [
+        (ANONYMOUS, "GET", "10.1.2.3:8642", None, True),
+        (ANONYMOUS, "GET", "login1:8642", None, True),
+        (ANONYMOUS, "GET", "rankwatch.ml.svc.cluster.local.", None, True),
+        (ANONYMOUS, "POST", "watch.example", None, True),  # an agent
+        (ANONYMOUS, "DELETE", "login1:8642", "http://login1:8642", True),
+        (ANONYMOUS, "POST", "login1:8642", "http://site.example", False),
+        (ANONYMOUS, "GET", "site.example:8642", None, False),  # a name pointed at us
+        (ANONYMOUS, "POST", "site.example:8642", "http://site.example:8642", False),
+        (Access(), "POST", "login1", None, False),
+        (Access(allowed_hosts=("watch.example",)), "GET", "Watch.example:80", None, True),
+        (Access(allowed_hosts=("watch.example",)), "GET", "a.watch.example", None, False),
+        (Access(allowed_hosts=("*",)), "GET", "watch.example", None, True),
+        (Access(allowed_hosts=("*",)), "GET", "watch.example", "http://site.example", False),
+        (PROXIED, "GET", "ops.example", None, True),
+        (PROXIED, "DELETE", "127.0.0.1:8642", "https://ops.example", True),  # Host rewritten
+        (PROXIED, "DELETE", "127.0.0.1:8642", "https://ops.example:444", False),
+    ],
+)
+def test_the_names_and_pages_that_pass_with_no_token(access, method, host, origin, passes):
+    headers = [(b"host", host.encode())] + [(b"origin", (origin or "").encode())] * bool(origin)
+    scope = {"method": method, "path": "/api/v1/jobs", "headers": headers}
+    assert (access.refusal(scope) is None) == passes

@@ -1,10 +1,12 @@
 """The `serve` command: its errors, its settings, and how it ends."""
 
 import argparse
+import re
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -36,6 +38,17 @@ def refusal(capsys, tmp_path):
         ("--hang-after nan", "--hang-after: 'nan' is not"),
         ("--startup-after 1m", "--startup-after: '1m' is not"),
         ("--token sécret", "--token: a token can hold only"),
+        ("--read-token a", "--read-token needs --token"),
+        ("--read-token a --token a", "must differ from --token"),
+        ("--allowed-hosts http://a.example", "--allowed-hosts: must be host names"),
+        ("--public-url https://a.example/jobs", "has a /jobs of its own"),
+        ("--public-url https://a.example/a/../b", "its path can hold only"),
+        ("--webhook 127.0.0.1/hook", "--webhook: must be an http"),
+        ("--webhook file:///hook", "--webhook: must be an http"),
+        ("--webhook-format xml", "--webhook-format: must be json or slack"),
+        ("--tls-key a.pem", "--tls-key needs --tls-cert"),
+        ("--tls-cert {tmp}/a.pem", "a.pem: No such file"),
+        ("--tls-cert /dev/null", "must be a PEM certificate and its key"),
         ("--host 0.0.0.0", "set --token, or pass --allow-anonymous"),
         ("--host a..b", "--host: 'a..b' is not an address"),
         ("--db {tmp}", "is a folder"),
@@ -76,6 +89,16 @@ def test_a_flag_wins_over_its_twin_and_a_bad_twin_is_named(refusal, monkeypatch)
     args = parser.parse_args(["--startup-after", "7"])
     assert (args.hang_after, args.startup_after, args.host) == (3.5, 7, "127.0.0.1")
     assert "RANKWATCH_STARTUP_AFTER: 'soon' is not" in refusal()
+
+
+def test_every_flag_has_its_twin_and_its_row_in_the_manual():
+    parser = argparse.ArgumentParser()
+    serve.add_arguments(parser)
+    text = parser.format_help()
+    manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
+    for flag in re.findall(r"^  (--[a-z-]+)", text, re.MULTILINE):
+        assert "$RANKWATCH_" + flag[2:].upper().replace("-", "_") in text
+        assert f"| `{flag}` |" in manual
 
 
 def test_ctrl_c_ends_it_quietly_with_the_database_in_one_file(tmp_path):

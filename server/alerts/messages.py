@@ -1,0 +1,69 @@
+"""What a webhook is told: a plain document, and the same in Slack's shape."""
+
+import html
+import re
+from typing import Any
+
+import msgspec
+
+from rankwatch.protocol.endpoint import job_page_url
+from rankwatch.protocol.names import content_id, storable
+from rankwatch.server.store import Transition
+
+Document = dict[str, Any]
+
+_MAX_SLACK_CHARS = 3000  # of a section's text
+_CUT_ENTITY = re.compile(r"&[a-z]*(?=…$)")
+
+
+def describe(dashboard_url: str, transition: Transition, now_us: int) -> str:
+    """The plain document, as JSON."""
+    job, record = transition.job, transition.record
+    closed = transition.event == "closed"
+    parts = (job.name, job.attempt, job.started_us, record.id, transition.event, now_us)
+    message = {
+        "id": f"{content_id(*map(str, parts)):016x}",
+        "event": transition.event,
+        "job": job.name,
+        "attempt": job.attempt,
+        "status": job.status,
+        "world_size": job.world_size,
+        "url": f"{job_page_url(dashboard_url, job.name)}?attempt={job.attempt}",
+        "finding": {
+            "id": record.id,
+            "open": not closed,
+            **vars(record.finding),
+            "opened_us": record.opened_us,
+            "closed_us": record.closed_us if closed else None,
+        },
+    }
+    return msgspec.json.encode(message, enc_hook=lambda numbers: numbers.tolist()).decode()
+
+
+def for_slack(message: Document) -> Document:
+    """A job's text goes only where Slack reads no markup, so it cannot link or ping anyone."""
+    finding = message["finding"]
+    kind = finding["kind"].replace("_", " ")
+    if message["event"] == "opened":
+        headline = f"🔴 {message['job']}: {kind}. The job is {message['status']}."
+        paragraphs = [headline, finding["summary"], finding["advice"]]
+    else:
+        headline = f"🟢 {message['job']}: {kind} is over. The job is {message['status']}."
+        paragraphs = [headline, f"It was: {finding['summary']}"]
+    texts: list[Document] = [
+        {"type": "plain_text", "text": _escaped(each), "emoji": False}
+        for each in paragraphs
+        if each
+    ]
+    link = f"<{_escaped(message['url'])}|Open in rankwatch>"
+    texts.append({"type": "mrkdwn", "text": link, "verbatim": True})
+    return {
+        "text": _escaped(" ".join(paragraphs[:2])),  # for notifications
+        "mrkdwn": False,
+        "unfurl_links": False,
+        "blocks": [{"type": "section", "text": text} for text in texts],
+    }
+
+
+def _escaped(text: str) -> str:
+    return _CUT_ENTITY.sub("", storable(html.escape(text, quote=False), _MAX_SLACK_CHARS))

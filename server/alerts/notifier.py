@@ -1,0 +1,93 @@
+"""Queues a notice with each transition, and sends the queue from a thread of its own."""
+
+import json
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from rankwatch.server import clock
+from rankwatch.server.alerts.messages import describe
+from rankwatch.server.alerts.webhook import TIMEOUT_S, PostError, Webhook
+from rankwatch.server.store import Store, UnavailableError
+from rankwatch.server.store.notices import (
+    Notice,
+    claim_notice,
+    finish_notice,
+    postpone_notice,
+    queue_notices,
+)
+
+MAX_TRIES = 10  # 1 s apart at first and twice as far each time: 8.5 minutes in all
+_PERIOD_S = 0.25
+_LONGEST_PAUSE_S = 300
+_CLAIM_US = 60_000_000  # if we die in a try, another replica repeats it after this
+_STALE_US = 86_400_000_000  # left from a time when no server had the webhook
+
+_log = logging.getLogger("rankwatch")
+
+
+class Notifier:
+    def __init__(self, store: Store, webhook: Webhook, dashboard_url: str) -> None:
+        self._store = store
+        self._webhook = webhook
+        self._save_outcome: Callable[[], None] | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="rankwatch-webhook", daemon=True)
+        queue_notices(store, partial(describe, dashboard_url))
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join(TIMEOUT_S + 1)
+
+    def _run(self) -> None:
+        stopping = False
+        while not stopping:  # the last round sends the monitor's last verdict
+            stopping = self._stopping.wait(_PERIOD_S)
+            try:
+                self.send_due()
+            except UnavailableError:
+                continue  # the monitor says so
+            except Exception:
+                _log.exception("cannot send a notice; this is a bug in rankwatch")
+
+    def send_due(self, now_us: Callable[[], int] = clock.now_us) -> None:
+        while True:
+            # Kept across an outage of the database, or a notice that was sent would be sent again.
+            if self._save_outcome is not None:
+                self._save_outcome()
+                self._save_outcome = None
+            notice = claim_notice(self._store, now_us(), now_us() + _CLAIM_US)
+            if notice is None:
+                return
+            pause_s = self._try(notice, now_us())
+            if pause_s is None:
+                self._save_outcome = partial(finish_notice, self._store, notice)
+            else:
+                due_us = now_us() + round(pause_s * 1e6)
+                self._save_outcome = partial(postpone_notice, self._store, notice, due_us)
+                if self._stopping.is_set():  # the receiver is away; the rest can wait
+                    self._save_outcome()
+                    return
+
+    def _try(self, notice: Notice, now_us: int) -> float | None:
+        """The pause before the next try, or None if there is to be none."""
+        counters = self._store.counters
+        try:
+            if notice.tries > MAX_TRIES or now_us - notice.created_us > _STALE_US:
+                raise PostError("too late", final=True)
+            self._webhook.post(json.loads(notice.body))
+        except PostError as error:
+            if error.final or notice.tries >= MAX_TRIES:
+                counters.notices_given_up += 1
+                _log.warning("the webhook failed (%s); a notice is given up", error)
+                return None
+            counters.notices_retried += 1
+            if notice.tries == 1:
+                _log.warning("the webhook failed (%s); retrying", error)
+            return min(max(2.0 ** (notice.tries - 1), error.retry_after_s), _LONGEST_PAUSE_S)
+        counters.notices_sent += 1
+        return None

@@ -1,0 +1,113 @@
+"""/metrics. No label holds a rank, a host or a call site, and only so many jobs get series."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import get_args
+
+from fastapi import APIRouter, Request
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
+from starlette.responses import PlainTextResponse, Response
+
+from rankwatch import __version__
+from rankwatch.server import clock
+from rankwatch.server.analysis.findings import Status
+from rankwatch.server.counters import Counters
+from rankwatch.server.store import Store, UnavailableError
+from rankwatch.server.store.census import Census, JobFigures, take_census
+
+MAX_JOBS = 200
+_RECENT_US = 3_600_000_000
+_JOB = "job_name"  # Prometheus gives every series a `job` label of its own
+
+router = APIRouter()
+
+
+@router.get("/metrics", response_class=PlainTextResponse, tags=["server"])
+def metrics(request: Request) -> Response:
+    """The server's own figures and each recent job's health, for Prometheus."""
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_StoreCollector(request.app.state.store))
+    encode, content_type = choose_encoder(request.headers.get("accept", ""))
+    return Response(encode(registry), headers={"Content-Type": content_type})
+
+
+class _StoreCollector(Collector):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def collect(self) -> Iterator[Metric]:
+        yield InfoMetricFamily("rankwatch_build", "The server's version.", {"version": __version__})
+        yield from _of_this_server(self._store.counters)
+        try:
+            census = take_census(self._store, clock.now_us() - _RECENT_US, MAX_JOBS)
+        except UnavailableError:
+            census = None
+        yield _gauge("database_up", "1 if the database answered this scrape.", census is not None)
+        if census is not None:
+            yield from _of_the_database(census)
+            yield from _of_each_job(census.jobs)
+
+
+def _of_this_server(counters: Counters) -> Iterator[Metric]:
+    for name, meaning, count in (
+        ("ingest_batches", "Batches stored.", counters.batches),
+        ("ingest_bytes", "Bytes of the batches stored.", counters.batch_bytes),
+        ("ingest_events", "Events stored.", counters.events),
+        ("ingest_repeated_blocks", "Blocks that came again.", counters.repeated_blocks),
+        ("monitor_failures", "Times that judging a job failed.", counters.monitor_failures),
+        ("webhook_sent", "Notices that the webhook took.", counters.notices_sent),
+        ("webhook_retried", "Tries that failed and were put off.", counters.notices_retried),
+        ("webhook_given_up", "Notices that were never taken.", counters.notices_given_up),
+    ):
+        yield CounterMetricFamily(f"rankwatch_{name}", meaning, count)
+    yield _gauge("ingest_queued_bytes", "Waiting for the database.", counters.queued_bytes)
+    yield _gauge("monitor_jobs", "Jobs that this server judges.", counters.monitored_jobs)
+    yield _gauge("monitor_round_seconds", "Of the last round of judging.", counters.monitor_round_s)
+    if counters.monitor_round_ended_s:
+        age_s = time.monotonic() - counters.monitor_round_ended_s
+        yield _gauge("monitor_lag_seconds", "Since a round of judging last ended.", age_s)
+
+
+def _of_the_database(census: Census) -> Iterator[Metric]:
+    jobs = _family("jobs", "Jobs that reported in the last hour.", "status")
+    for status in get_args(Status):
+        jobs.add_metric([status], census.by_status.get(status, 0))
+    yield jobs
+    omitted = sum(census.by_status.values()) - len(census.jobs)
+    yield _gauge("jobs_omitted", f"Jobs beyond the {MAX_JOBS} that get series.", omitted)
+    yield _gauge("webhook_waiting", "Notices still to be sent.", census.waiting_notices)
+
+
+def _of_each_job(jobs: list[JobFigures]) -> list[GaugeMetricFamily]:
+    status = _family("job_status", "1, with the job's status as a label.", _JOB, "status")
+    ranks = _family("job_ranks", "The world size.", _JOB)
+    attempt = _family("job_attempt", "The number of the latest attempt.", _JOB)
+    reported = _family("job_last_report_timestamp_seconds", "Of any host.", _JOB)
+    dropped = _family("job_dropped_events", "Events that the attempt has lost.", _JOB)
+    findings = _family("job_open_findings", "Open findings.", _JOB, "kind")
+    culprit = _family("job_culprit_rank", "The root cause's lowest culprit.", _JOB, "kind")
+    for each in jobs:
+        job = each.job
+        status.add_metric([job.name, job.status], 1)
+        ranks.add_metric([job.name], job.world_size)
+        attempt.add_metric([job.name], job.attempt)
+        reported.add_metric([job.name], job.updated_us / 1e6)
+        dropped.add_metric([job.name], each.dropped_events)
+        for kind, count in Counter(finding.kind for finding in each.findings).items():
+            findings.add_metric([job.name, kind], count)
+        if each.findings and (cause := each.findings[0]).culprits:
+            culprit.add_metric([job.name, cause.kind], cause.culprits[0])
+    return [status, ranks, attempt, reported, dropped, findings, culprit]
+
+
+def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"rankwatch_{name}", meaning, float(value))
+
+
+def _family(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"rankwatch_{name}", meaning, labels=labels)

@@ -1,0 +1,94 @@
+"""The webhook's outbox. A notice is written with its verdict, and any replica may send it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from rankwatch.server import clock
+from rankwatch.server.store.rows import Transition
+from rankwatch.server.store.schema import notices
+from rankwatch.server.store.store import Store
+
+_EARLIER = notices.alias("earlier")
+# A closing never overtakes its opening.
+_IS_NEXT = ~sa.exists().where(
+    _EARLIER.c.job_id == notices.c.job_id,
+    _EARLIER.c.finding_id == notices.c.finding_id,
+    _EARLIER.c.number < notices.c.number,
+    _EARLIER.c.due_us.is_not(None),
+)
+
+
+@dataclass(frozen=True)
+class Notice:
+    job_id: int
+    finding_id: int
+    number: int
+    created_us: int
+    tries: int  # with the one that has claimed it
+    body: str
+
+
+def queue_notices(store: Store, body_of: Callable[[Transition, int], str]) -> None:
+    """From now on, each transition that this store saves leaves a notice."""
+
+    def listen(connection: sa.Connection, transition: Transition) -> None:
+        now_us = clock.now_us()
+        _add(connection, transition, body_of(transition, now_us), now_us)
+
+    store.transition_listeners.append(listen)
+
+
+def _add(connection: sa.Connection, transition: Transition, body: str, now_us: int) -> None:
+    """The transaction holds the job's row, so no other can take the same number."""
+    job_id, finding_id = transition.job.id, transition.record.id
+    of_finding = (notices.c.job_id == job_id, notices.c.finding_id == finding_id)
+    last = connection.scalar(sa.select(sa.func.max(notices.c.number)).where(*of_finding)) or 0
+    number = last + 1
+    if number % 2 != (transition.event == "opened"):  # the other came while there was no webhook
+        number += 1
+    row = {"job_id": job_id, "finding_id": finding_id, "number": number, "body": body}
+    connection.execute(notices.insert().values(**row, created_us=now_us, tries=0, due_us=now_us))
+
+
+def claim_notice(store: Store, now_us: int, until_us: int) -> Notice | None:
+    """The notice that has been due longest, which no other replica takes before `until_us`."""
+    query = (
+        sa.select(*notices.c["job_id", "finding_id", "number", "created_us"])
+        .add_columns(notices.c.tries + 1, notices.c.body)
+        .where(notices.c.due_us <= now_us, _IS_NEXT)
+        .order_by(notices.c.due_us, notices.c.job_id, notices.c.finding_id)
+        .limit(1)
+    )
+    while True:
+        with store.database.reading() as connection:
+            row = connection.execute(query).first()
+        if row is None:
+            return None
+        notice = Notice(*row)
+        unclaimed = (notices.c.tries == notice.tries - 1, notices.c.due_us <= now_us)
+        claim = _update(notice).where(*unclaimed).values(tries=notice.tries, due_us=until_us)
+        with store.database.writing() as connection:
+            if connection.execute(claim).rowcount:
+                return notice
+
+
+def postpone_notice(store: Store, notice: Notice, due_us: int) -> None:
+    still_ours = (notices.c.tries == notice.tries, notices.c.due_us.is_not(None))
+    with store.database.writing() as connection:
+        connection.execute(_update(notice).where(*still_ours).values(due_us=due_us))
+
+
+def finish_notice(store: Store, notice: Notice) -> None:
+    """It was sent, or given up. The row stays, to number the finding's next notice."""
+    with store.database.writing() as connection:
+        connection.execute(_update(notice).values(due_us=None, body=""))
+
+
+def _update(notice: Notice) -> sa.Update:
+    return notices.update().where(
+        notices.c.job_id == notice.job_id,
+        notices.c.finding_id == notice.finding_id,
+        notices.c.number == notice.number,
+    )
