@@ -94,3 +94,39 @@ def upgrade() -> None:
         sa.Column("body", sa.Text, nullable=False),
     )
     op.create_index("notices_by_due", "notices", ["due_us"])
+    op.create_table(
+        "tallies",
+        sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+        sa.Column("position", sa.BigInteger, nullable=False),
+        sa.Column("until_us", sa.BigInteger, nullable=False),
+        sa.Column("saved_us", sa.BigInteger, nullable=False),
+        sa.Column("parts", sa.BigInteger, nullable=False),
+        sa.Column("promoted", sa.Text, nullable=False),
+        sa.Column("step", sa.BigInteger),
+        sa.Column("step_us", sa.BigInteger),
+    )
+    op.create_table(
+        "rollups",
+        sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+        sa.Column("level", sa.Integer, primary_key=True),
+        sa.Column("part", sa.BigInteger, primary_key=True),
+        sa.Column("tile", sa.BigInteger, nullable=False),
+        sa.Column("direct", sa.Boolean, nullable=False),
+        sa.Column("marks", sa.LargeBinary, nullable=False),
+        sa.Column("totals", sa.LargeBinary, nullable=False),
+        sa.Column("cells", sa.LargeBinary, nullable=False),
+    )
+    op.create_index("rollups_by_tile", "rollups", ["job_id", "level", "tile"])
+    op.create_table(
+        "holdings",
+        sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+        sa.Column("at_us", sa.BigInteger, primary_key=True),
+        sa.Column("data", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "expiries",
+        sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+        sa.Column("level", sa.Integer, primary_key=True),
+        sa.Column("before_us", sa.BigInteger, nullable=False),
+        sa.Column("position", sa.BigInteger, nullable=False),
+    )

@@ -31,6 +31,8 @@ class Op(Code):
     SPAN = 96
     STEP = 97
     GC = 98
+    MICRO_STEP = 99  # a pipeline stage's work on one micro-batch
+    PIPELINE = 100  # one run of a pipeline, with its waits
 
 
 # Codes come in bands, so that a comparison tells an operation's family.

@@ -33,6 +33,7 @@ class Application:
         self._sub_path = urlsplit(access.public_url).path
         self._ingest = Ingest(store, hearing, limits)
         self._api = _build_api(store, version)
+        self._api.state.limits = limits
         self.last_request_s = time.monotonic()
 
     def close(self) -> None:

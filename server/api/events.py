@@ -6,15 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwatch.protocol.tables import Column, Table
-from rankwatch.protocol.vocabulary import (
-    FIRST_LIFECYCLE,
-    MAX_SHAPE_DIMENSIONS,
-    NO_PEER,
-    Op,
-    Reduction,
-)
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Op
 from rankwatch.server.api import schemas
-from rankwatch.server.api.operations import Labels, Row, read_open, rows_of
+from rankwatch.server.api.operations import Labels, read_open, rows_of
 from rankwatch.server.decoding import events_of, known_ops
 from rankwatch.server.store import Job, Reader
 
@@ -53,14 +47,14 @@ class _Page:
         self._labels = labels
         self._wanted = wanted
         self._limit = limit
-        self._group_ids = [key for key, each in labels.groups.items() if each.name == wanted.group]
+        self._group_ids = labels.ids_of(wanted.group)
         self._events: list[schemas.Event] = []
 
     def fill(self, events: Table, start: int) -> int | None:
         """Add matching events from `start`. Returns the index of the first that did not fit."""
         indices = start + np.flatnonzero(self._matches(events[start:]))
         room = self._limit - len(self._events)
-        self._events += [self._event(row) for row in rows_of(events[indices[:room]])]
+        self._events += [self._labels.event(row) for row in rows_of(events[indices[:room]])]
         return int(indices[room]) if len(indices) > room else None
 
     def end(self, cursor: Cursor | None) -> schemas.EventPage:
@@ -76,21 +70,6 @@ class _Page:
         if wanted.op is not None:
             matches &= known_ops(events) == wanted.op
         return matches
-
-    def _event(self, row: Row) -> schemas.Event:
-        group = self._labels.groups.get(row["group"])
-        ndim = row["ndim"]
-        has_shape = 0 < ndim <= MAX_SHAPE_DIMENSIONS
-        return schemas.Event(
-            **self._labels.describe(row),
-            enqueued_us=row["enqueued_us"],
-            started_us=row["started_us"] or None,
-            finished_us=row["finished_us"] or None,
-            members=group.members if group else None,
-            reduction=Reduction(row["reduction"]).word if row["reduction"] else None,
-            peer=None if row["peer"] == NO_PEER else row["peer"],
-            shape=[row[f"dim{axis}"] for axis in range(ndim)] if has_shape else None,
-        )
 
 
 def read_events(

@@ -1,15 +1,33 @@
 """What the events and the timeline share: open operations, and words for ids and codes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from rankwatch.protocol.batch import HostState
 from rankwatch.protocol.facts import Group, Site
-from rankwatch.protocol.tables import EVENT, EVENT_TIMES, Column, Table, concatenate, shift_times
-from rankwatch.protocol.vocabulary import Activity, Dtype, Flag, State
+from rankwatch.protocol.tables import (
+    EVENT,
+    EVENT_TIMES,
+    PULSE,
+    Column,
+    Table,
+    concatenate,
+    shift_times,
+)
+from rankwatch.protocol.vocabulary import (
+    MAX_SHAPE_DIMENSIONS,
+    NO_PEER,
+    Activity,
+    Dtype,
+    Flag,
+    Reduction,
+    State,
+)
+from rankwatch.server.api import schemas
 from rankwatch.server.decoding import op_word, state_of
-from rankwatch.server.store import Job, Reader
+from rankwatch.server.store import Job, Reader, Stream
 
 Row = dict[str, int]
 
@@ -41,6 +59,30 @@ class Labels:
             "step": row["step"],
         }
 
+    def detail(self, row: Row) -> dict[str, Any]:
+        """The fields of `schemas.Event`."""
+        group, ndim = self.groups.get(row["group"]), row["ndim"]
+        has_shape = 0 < ndim <= MAX_SHAPE_DIMENSIONS
+        return self.describe(row) | {
+            "enqueued_us": row["enqueued_us"],
+            "started_us": row["started_us"] or None,
+            "finished_us": row["finished_us"] or None,
+            "members": group.members if group else None,
+            "reduction": Reduction(row["reduction"]).word if row["reduction"] else None,
+            "peer": None if row["peer"] == NO_PEER else row["peer"],
+            "shape": [row[f"dim{axis}"] for axis in range(ndim)] if has_shape else None,
+        }
+
+    def event(self, row: Row) -> schemas.Event:
+        return schemas.Event(**self.detail(row))
+
+    def site(self, site_id: int) -> str | None:
+        return self._sites.get(site_id)
+
+    def ids_of(self, group_name: str | None) -> list[int]:
+        """Groups with different members can share a name."""
+        return [key for key, group in self.groups.items() if group.name == group_name]
+
 
 def rows_of(events: Table) -> Iterator[Row]:
     names = EVENT.names or ()
@@ -49,14 +91,19 @@ def rows_of(events: Table) -> Iterator[Row]:
 
 def read_open(reader: Reader, job: Job) -> tuple[Table, Column]:
     """The open operations on the server's clock, oldest first, and when each was last seen."""
-    tables, seen_us = [], []
-    for stream in reader.streams(job.id):
-        state = state_of(stream)
-        events = state.open[state.open["state"] != State.FAILED]  # those are in blocks too
-        ended = state.pulses["rank"][state.pulses["activity"] == Activity.ENDED]
-        events["state"][np.isin(events["rank"], ended)] = State.UNKNOWN
-        tables.append(shift_times(events, EVENT_TIMES, stream.offset_us))
-        seen_us += [stream.reported_us] * len(events)
-    joined = concatenate(tables, EVENT)
-    order = np.argsort(joined["enqueued_us"], kind="stable")
-    return joined[order], np.array(seen_us, np.int64)[order]
+    return open_in([(stream, state_of(stream)) for stream in reader.streams(job.id)])
+
+
+def open_in(hosts: Sequence[tuple[Stream, HostState]]) -> tuple[Table, Column]:
+    counts = [len(state.open) for _, state in hosts]
+    clocks = [(stream.offset_us, stream.reported_us) for stream, _ in hosts]
+    offset_us, seen_us = np.array(clocks, np.int64).reshape(-1, 2).repeat(counts, axis=0).T
+    events = concatenate([state.open for _, state in hosts], EVENT)
+    shift_times(events, EVENT_TIMES, offset_us)
+    order = np.argsort(events["enqueued_us"], kind="stable")
+    order = order[events["state"][order] != State.FAILED]  # those are in blocks too
+    pulses = concatenate([state.pulses for _, state in hosts], PULSE)
+    ended = pulses["activity"] == Activity.ENDED
+    gone = np.setdiff1d(pulses["rank"][ended], pulses["rank"][~ended & (pulses["joined"] != 0)])
+    events["state"][np.isin(events["rank"], gone)] = State.UNKNOWN
+    return events.take(order), seen_us[order]

@@ -1,63 +1,179 @@
-"""What is known of each rank: its process, and how long it took to connect."""
+"""What is known of each rank and of each group."""
 
-from rankwatch.protocol.facts import Connection, Ending, Group, Process
-from rankwatch.protocol.vocabulary import Activity
+from typing import Any
+
+import numpy as np
+
+from rankwatch.protocol.facts import Group, Handling, Process, Stack
+from rankwatch.protocol.names import parse_ranks
+from rankwatch.protocol.tables import EVENT, LOSS_REASONS, Table, concatenate
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Held, LaneFlag, LaneKind
+from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api import schemas
-from rankwatch.server.decoding import state_of
+from rankwatch.server.api.operations import Labels, open_in, rows_of
+from rankwatch.server.api.parameters import Paging
+from rankwatch.server.api.roster import Presence, States, read_presences
+from rankwatch.server.decoding import events_of
 from rankwatch.server.store import Job, Reader
+from rankwatch.server.store.reader import SomeFact
+
+_MAX_LISTED = 1000
+_RECENT_EVENTS = 50
+_RECENT_US = 30_000_000
+_RECENT_BLOCKS = 64
+_JUST_BEFORE_US = 100_000  # an exception this close before the last operation was still in flight
 
 
-def read_ranks(reader: Reader, job: Job) -> schemas.RankList:
-    processes = {each.fact.rank: each.fact for each in reader.facts_of(job.id, Process)}
-    ranks: dict[int, schemas.Rank] = {}
-    for stream in reader.streams(job.id):
-        pulses = state_of(stream).pulses[["rank", "joined", "activity", "step", "operations"]]
-        for rank, joined, activity, step, operations in pulses.tolist():
-            if rank in ranks and not joined:
-                continue
-            process = processes.get(rank)
-            ranks[rank] = schemas.Rank(
-                rank=rank,
-                host=process.host if process else stream.host,
-                pid=process.pid if process else None,
-                joined=bool(joined),
-                hook=process.hook if process else None,
-                activity=Activity(activity).word,
-                step=step,
-                operations=operations,
-                versions=process.versions if process else {},
-                settings=process.settings if process else {},
+def read_ranks(reader: Reader, job: Job, paging: Paging) -> schemas.RankList:
+    presences = read_presences(reader, job)
+    page = paging.of(sorted(presences))
+    stored = reader.facts_of(job.id, Process, range(page[0], page[-1] + 1)) if page else []
+    processes = {each.fact.rank: each.fact for each in stored}
+    return schemas.RankList(
+        ranks=[
+            schemas.Rank(**_fields(rank, presences[rank], processes.get(rank))) for rank in page
+        ],
+        next_cursor=paging.next_cursor(len(presences)),
+    )
+
+
+def _fields(rank: int, presence: Presence, process: Process | None) -> dict[str, Any]:
+    return {
+        "rank": rank,
+        "host": process.host if process else presence.stream.host,
+        "pid": process.pid if process else None,
+        "joined": presence.joined,
+        "hook": process.hook if process else None,
+        "activity": presence.activity,
+        "step": presence.step,
+        "operations": presence.operations,
+        "versions": process.versions if process else {},
+        "settings": process.settings if process else {},
+    }
+
+
+def read_rank(reader: Reader, job: Job, rank: int, limits: Limits) -> schemas.RankDetail | None:
+    """None if it has never reported."""
+    if (presence := read_presences(reader, job).get(rank)) is None:
+        return None
+    stream, state = presence.stream, presence.state
+
+    def fact_of(kind: type[SomeFact]) -> SomeFact | None:
+        found = reader.facts_of(job.id, kind, range(rank, rank + 1))
+        return found[0].fact if found else None
+
+    process, stack, handling = fact_of(Process), fact_of(Stack), fact_of(Handling)
+    states, labels = States(reader, job, limits), Labels(reader, job)
+    ending = states.endings.get(rank)
+    pulse = state.pulses[state.pulses["rank"] == rank][0]
+    still_open = open_in([(stream, state)])[0]
+
+    def on_our_clock(sent_us: int) -> int | None:
+        return int(sent_us) + stream.offset_us if sent_us else None
+
+    progress_us = on_our_clock(pulse["progress_us"])
+    error = ending.error if ending else None
+    if error is None and handling and handling.at_us >= pulse["began_us"] - _JUST_BEFORE_US:
+        error = handling.error
+    return schemas.RankDetail(
+        **_fields(rank, presence, process),
+        state=states.of(rank, presence),
+        started_us=on_our_clock(process.started_us) if process else None,
+        reported_us=stream.reported_us,
+        progress_us=progress_us,
+        dropped_events=sum(int(pulse[name]) for name in LOSS_REASONS),
+        findings=[
+            record.id
+            for record in states.records
+            if rank in record.finding.culprits or rank in record.finding.waiting
+        ],
+        open=_events(labels, still_open[still_open["rank"] == rank][:_MAX_LISTED]),
+        recent=_events(labels, _recent(reader, job, rank, progress_us or stream.reported_us)),
+        stack=_stack(stack, pulse, stream.offset_us) if stack else None,
+        error=error,
+        exit=ending
+        and schemas.Exit(
+            exited_us=on_our_clock(ending.exited_us),
+            code=ending.code,
+            signal=ending.signal,
+            site=ending.exit_site or None,
+        ),
+        groups=_memberships(labels, state.lanes[state.lanes["rank"] == rank]),
+        held=[
+            schemas.Holding(
+                kind=Held(row["kind"]).word, site=labels.site(int(row["site"])), count=row["count"]
             )
-    return schemas.RankList(ranks=[ranks[rank] for rank in sorted(ranks)])
+            for row in state.backlog[state.backlog["rank"] == rank]
+        ],
+        held_history=schemas.HeldHistory(
+            at_us=[], unwaited_work=[], dropped_work=[], group=[], cuda_event=[]
+        ),
+    )
 
 
-def read_connections(reader: Reader, job: Job, rank: int | None) -> schemas.ConnectionList:
-    groups = {each.fact.id: each.fact for each in reader.facts_of(job.id, Group)}
-    streams = {stream.stream: stream for stream in reader.streams(job.id)}
-    exits_us = {each.fact.rank: each.fact.exited_us for each in reader.facts_of(job.id, Ending)}
-    connections = []
-    for stored in reader.facts_of(job.id, Connection):
-        fact, stream = stored.fact, streams[stored.stream]
-        if rank is not None and fact.rank != rank:
-            continue
-        state, duration_ms = fact.state, fact.duration_ns / 1e6
-        if state == "started":
-            exit_us = exits_us.get(fact.rank)
-            state = "unknown" if exit_us else "started"
-            duration_ms = max(0, (exit_us or stream.taken_us) - fact.started_us) / 1e3
-        group = groups.get(fact.group)
-        connections.append(
-            schemas.Connection(
-                rank=fact.rank,
-                group=group.name if group else None,
-                phase=fact.phase,
-                state=state,
-                duration_ms=duration_ms,
-                host=stream.host,
-                members=group.members if group else None,
-                started_us=fact.started_us + stored.offset_us,
-                error=fact.error or None,
-            )
+def _events(labels: Labels, events: Table) -> list[schemas.Event]:
+    return [labels.event(row) for row in rows_of(events)]
+
+
+def _recent(reader: Reader, job: Job, rank: int, until_us: int) -> Table:
+    tables = []
+    for count, block in enumerate(reader.blocks_between(job.id, until_us - _RECENT_US, until_us)):
+        events = events_of(block)
+        tables.append(events[(events["rank"] == rank) & (events["op"] < FIRST_LIFECYCLE)])
+        if count >= _RECENT_BLOCKS:
+            break
+    events = concatenate(tables, EVENT)
+    return events[np.argsort(-events["enqueued_us"], kind="stable")[:_RECENT_EVENTS]]
+
+
+def _stack(stack: Stack, pulse: np.void, offset_us: int) -> schemas.Stack:
+    return schemas.Stack(
+        taken_us=stack.taken_us + offset_us,
+        current=bool(stack.taken_us >= pulse["progress_us"]),
+        source=stack.source,
+        site=stack.site or None,
+        frames=stack.frames,
+    )
+
+
+def _memberships(labels: Labels, lanes: Table) -> list[schemas.Membership]:
+    return [
+        schemas.Membership(
+            group=group.name,
+            members=group.members,
+            backend=group.backend,
+            description=group.description,
+            entered=int(lane["entered"]),
+            finished=int(lane["finished"]),
+            destroyed=bool(lane["flags"] & LaneFlag.DESTROYED),
         )
-    connections.sort(key=lambda each: (each.rank, each.started_us))
-    return schemas.ConnectionList(connections=connections)
+        for lane in lanes[lanes["kind"] == LaneKind.COLLECTIVE][:_MAX_LISTED]
+        if (group := labels.groups.get(int(lane["group"])))
+    ]
+
+
+def read_groups(
+    reader: Reader, job: Job, search: str | None, rank: int | None, paging: Paging
+) -> schemas.GroupList:
+    wanted = (search or "").lower()
+    found = []
+    for stored in reader.facts_of(job.id, Group):
+        group, runs = stored.fact, parse_ranks(stored.fact.members)
+        is_named = wanted in group.name.lower() or wanted in group.description.lower()
+        if is_named and (rank is None or any(rank in run for run in runs)):
+            found.append((sum(map(len, runs)), group))
+    found.sort(key=lambda each: (-each[0], len(each[1].name), each[1].name, each[1].id))
+    return schemas.GroupList(
+        groups=[
+            schemas.GroupInfo(
+                group=group.name,
+                members=group.members,
+                size=size,
+                backend=group.backend,
+                description=group.description,
+                site=group.site or None,
+            )
+            for size, group in paging.of(found)
+        ],
+        next_cursor=paging.next_cursor(len(found)),
+    )

@@ -1,68 +1,95 @@
-"""The REST API's read routes. They are plain functions, so FastAPI runs them in threads."""
+"""The REST API's routes for jobs. They are plain functions, so FastAPI runs them in threads."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, HTTPException, Query, Request
+import numpy as np
+from fastapi import APIRouter, HTTPException, Path, Query, Request
 
-from rankwatch.protocol.names import check_job_name
-from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, MAX_WORLD_SIZE, Op
+from rankwatch.protocol.facts import Phase
+from rankwatch.server.analysis.findings import Kind, Status
 from rankwatch.server.api import schemas
+from rankwatch.server.api.connections import read_connections
 from rankwatch.server.api.events import Cursor, EventFilter, read_events
-from rankwatch.server.api.ranks import read_connections, read_ranks
+from rankwatch.server.api.jobs import read_findings, read_health, read_jobs
+from rankwatch.server.api.parameters import (
+    MAX_PAGE,
+    Attempt,
+    GroupFilter,
+    Limit,
+    OpFilter,
+    PageCursor,
+    Paging,
+    RankFilter,
+    RanksFilter,
+    Search,
+    Time,
+    bad_cursor,
+    check_window,
+    op_named,
+    rank_mask,
+    reading,
+)
+from rankwatch.server.api.ranks import read_groups, read_rank, read_ranks
+from rankwatch.server.api.roster import read_hosts
 from rankwatch.server.api.timeline import read_timeline
-from rankwatch.server.store import Job, Reader, Store
-
-MAX_PAGE_EVENTS = 10_000
-_MAX_TIME_US = 1 << 53
-_OPS = {op.word: op for op in Op if op < FIRST_LIFECYCLE}
-
-Attempt = Annotated[int | None, Query(ge=1, le=2**31 - 1, description="The latest by default.")]
-RankFilter = Annotated[int | None, Query(ge=0, lt=MAX_WORLD_SIZE)]
-Time = Annotated[int | None, Query(ge=0, le=_MAX_TIME_US)]
+from rankwatch.server.store import Store
+from rankwatch.server.store.catalog import JobQuery
 
 router = APIRouter(
     prefix="/api/v1/jobs",
+    tags=["jobs"],
     responses={status: {"model": schemas.Problem} for status in (404, 422, 503)},
 )
 
 
 @router.get("")
-def jobs(request: Request) -> schemas.JobList:
-    """The latest attempt of each job, newest first."""
+def jobs(
+    request: Request,
+    search: Search = None,
+    status: Status | None = None,
+    order: Literal["newest", "trouble"] = "newest",
+    limit: Limit = 1000,
+    cursor: PageCursor = None,
+) -> schemas.JobList:
+    """The latest attempt of each job. `search` looks in its name and its top finding."""
     store: Store = request.app.state.store
+    query = JobQuery(search=search, status=status, trouble_first=order == "trouble")
     with store.reading() as reader:
-        found = reader.latest_jobs()
-    return schemas.JobList(
-        jobs=[schemas.JobSummary(**_heading(job), summary=job.summary) for job in found]
-    )
+        return read_jobs(reader, query, cursor, limit)
+
+
+@router.get("/{job:path}/attempts")
+def attempts(
+    request: Request, job: str, limit: Limit = 1000, cursor: PageCursor = None
+) -> schemas.JobList:
+    """Every attempt of a job, newest first."""
+    with reading(request, job, None) as (reader, _):
+        return read_jobs(reader, JobQuery(name=job), cursor, limit)
 
 
 @router.get("/{job:path}/health")
 def health(request: Request, job: str, attempt: Attempt = None) -> schemas.Health:
     """The job's status and findings."""
-    with _reading(request, job, attempt) as (reader, found):
-        records = reader.records(found.id)
-        dropped = reader.dropped(found.id)
-        attempts = reader.count_attempts(job)
-    return schemas.Health(
-        **_heading(found),
-        attempts=attempts,
-        note=found.note,
-        dropped_events=sum(dropped.values()),
-        dropped_by_reason=dropped,
-        findings=[
-            schemas.Finding(
-                **vars(record.finding),
-                id=record.id,
-                open=record.open,
-                opened_us=record.opened_us,
-                closed_us=record.closed_us,
-            )
-            for record in records
-        ],
-    )
+    with reading(request, job, attempt) as (reader, found):
+        return read_health(reader, found)
+
+
+@router.get("/{job:path}/findings")
+def findings(
+    request: Request,
+    job: str,
+    attempt: Attempt = None,
+    kind: Kind | None = None,
+    open: bool | None = None,
+    rank: Annotated[RankFilter, Query(description="A culprit.")] = None,
+    limit: Limit = 100,
+    cursor: PageCursor = None,
+) -> schemas.FindingPage:
+    """The history of findings, newest first."""
+    with reading(request, job, attempt) as (reader, found):
+        return read_findings(
+            reader, found, kind=kind, is_open=open, culprit=rank, cursor=cursor, limit=limit
+        )
 
 
 @router.get("/{job:path}/events")
@@ -71,37 +98,107 @@ def events(
     job: str,
     attempt: Attempt = None,
     rank: RankFilter = None,
-    group: Annotated[str | None, Query(description="A group's name.")] = None,
-    op: Annotated[str | None, Query(description=", ".join(_OPS))] = None,
-    limit: Annotated[int, Query(ge=1, le=MAX_PAGE_EVENTS)] = 1000,
-    cursor: Annotated[str | None, Query(description="The last page's `next_cursor`.")] = None,
+    group: GroupFilter = None,
+    op: OpFilter = None,
+    limit: Limit = 1000,
+    cursor: PageCursor = None,
 ) -> schemas.EventPage:
     """Collectives, sends and receives: finished ones in order of arrival, then open ones."""
-    if op and op not in _OPS:
-        raise HTTPException(422, f"op: must be one of {', '.join(_OPS)}")
+    wanted = EventFilter(rank, group or None, op_named(op))
     try:
         start = Cursor.parse(cursor) if cursor else Cursor()
     except ValueError:
-        raise HTTPException(422, "cursor: must be the next_cursor of an earlier page") from None
-    with _reading(request, job, attempt) as (reader, found):
-        wanted = EventFilter(rank, group or None, _OPS[op] if op else None)
+        raise bad_cursor() from None
+    with reading(request, job, attempt) as (reader, found):
         return read_events(reader, found, wanted, start, limit)
 
 
 @router.get("/{job:path}/connections")
 def connections(
-    request: Request, job: str, attempt: Attempt = None, rank: RankFilter = None
+    request: Request,
+    job: str,
+    attempt: Attempt = None,
+    rank: RankFilter = None,
+    ranks: RanksFilter = None,
+    group: GroupFilter = None,
+    phase: Phase | None = None,
+    order: Literal["rank", "slowest"] = "rank",
+    limit: Limit = MAX_PAGE,
+    cursor: PageCursor = None,
 ) -> schemas.ConnectionList:
     """How long each rank took to meet the others, and to create, first use and destroy a group."""
-    with _reading(request, job, attempt) as (reader, found):
-        return read_connections(reader, found, rank)
+    paging = Paging(cursor, limit)
+    with reading(request, job, attempt) as (reader, found):
+        chosen = rank_mask(ranks, found.world_size)
+        if rank is not None:
+            chosen &= np.arange(found.world_size) == rank
+        return read_connections(
+            reader,
+            found,
+            chosen=chosen,
+            group=group,
+            phase=phase,
+            slowest_first=order == "slowest",
+            paging=paging,
+        )
+
+
+@router.get("/{job:path}/hosts")
+def hosts(
+    request: Request,
+    job: str,
+    attempt: Attempt = None,
+    limit: Limit = 4096,
+    cursor: PageCursor = None,
+) -> schemas.HostList:
+    """The state of every rank, by host, in few bytes."""
+    paging = Paging(cursor, limit)
+    with reading(request, job, attempt) as (reader, found):
+        return read_hosts(reader, found, request.app.state.limits, paging)
 
 
 @router.get("/{job:path}/ranks")
-def ranks(request: Request, job: str, attempt: Attempt = None) -> schemas.RankList:
+def ranks(
+    request: Request,
+    job: str,
+    attempt: Attempt = None,
+    limit: Limit = MAX_PAGE,
+    cursor: PageCursor = None,
+) -> schemas.RankList:
     """Each process that has reported: where it runs, and what it is doing."""
-    with _reading(request, job, attempt) as (reader, found):
-        return read_ranks(reader, found)
+    paging = Paging(cursor, limit)
+    with reading(request, job, attempt) as (reader, found):
+        return read_ranks(reader, found, paging)
+
+
+# Only digits match here, so that a job whose name ends in "/ranks" keeps its other routes.
+@router.get("/{job:path}/ranks/{rank:int}")
+def rank(
+    request: Request, job: str, rank: Annotated[int, Path(ge=0)], attempt: Attempt = None
+) -> schemas.RankDetail:
+    """All that is known of one rank."""
+    with reading(request, job, attempt) as (reader, found):
+        if (detail := read_rank(reader, found, rank, request.app.state.limits)) is not None:
+            return detail
+    if rank < found.world_size:
+        raise HTTPException(404, f"rank {rank} has never reported")
+    raise HTTPException(404, f"this job has only ranks 0 to {found.world_size - 1}")
+
+
+@router.get("/{job:path}/groups")
+def groups(
+    request: Request,
+    job: str,
+    attempt: Attempt = None,
+    search: Search = None,
+    rank: Annotated[RankFilter, Query(description="A member.")] = None,
+    limit: Limit = 1000,
+    cursor: PageCursor = None,
+) -> schemas.GroupList:
+    """The job's process groups. `search` looks in their names and descriptions."""
+    paging = Paging(cursor, limit)
+    with reading(request, job, attempt) as (reader, found):
+        return read_groups(reader, found, search, rank, paging)
 
 
 @router.get("/{job:path}/timeline")
@@ -114,39 +211,10 @@ def timeline(
     last_s: Annotated[float, Query(ge=1e-6, le=1e9, description="Without start_us.")] = 30,
 ) -> schemas.Timeline:
     """A window of time, as spans or, when it holds too many, as a heatmap."""
-    if start_us is not None and end_us is not None and start_us >= end_us:
-        raise HTTPException(422, "start_us: must be before end_us")
-    with _reading(request, job, attempt) as (reader, found):
+    check_window(start_us, end_us)
+    with reading(request, job, attempt) as (reader, found):
         if end_us is None:
             end_us = max(found.updated_us, (start_us or 0) + 1)
         if start_us is None:
             start_us = end_us - round(last_s * 1e6)
         return read_timeline(reader, found, start_us, end_us)
-
-
-@contextmanager
-def _reading(request: Request, name: str, attempt: int | None) -> Iterator[tuple[Reader, Job]]:
-    try:
-        check_job_name(name)
-    except ValueError as error:
-        raise HTTPException(404, str(error)) from None
-    store: Store = request.app.state.store
-    with store.reading() as reader:
-        if (job := reader.job(name, attempt)) is not None:
-            yield reader, job
-        elif (latest := reader.job(name)) is not None:
-            detail = f"job {name!r} has no attempt {attempt}; its latest is {latest.attempt}"
-            raise HTTPException(404, detail)
-        else:
-            raise HTTPException(404, f"no job is named {name!r}")
-
-
-def _heading(job: Job) -> dict[str, Any]:
-    return {
-        "job": job.name,
-        "status": job.status,
-        "world_size": job.world_size,
-        "attempt": job.attempt,
-        "started_us": job.started_us,
-        "updated_us": job.updated_us,
-    }

@@ -1,13 +1,22 @@
 """The documents of the REST API. Fields may be added, and are never renamed."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from rankwatch.protocol.facts import Phase
+from rankwatch.protocol.facts import Error, Phase
 from rankwatch.server.analysis.findings import Kind, Status
 
 EventState = Literal["enqueued", "started", "completed", "failed", "unknown"]
+RankState = Literal[
+    "culprit", "waiting", "silent", "failed", "finished", "running", "starting", "unknown"
+]
+HeldKind = Literal["unwaited_work", "dropped_work", "group", "cuda_event"]
+RankSet = Annotated[str, Field(description="Ranks as in `0-3,8` or `0-56:8`; empty for none.")]
+
+
+class Page(BaseModel):
+    next_cursor: str | None = Field(description="Null on the last page, and only there.")
 
 
 class Problem(BaseModel):
@@ -34,14 +43,43 @@ class JobHeading(BaseModel):
     attempt: int
     started_us: int
     updated_us: int = Field(description="The latest report of any host.")
+    attempts: int = Field(description="The number of this name's latest attempt.")
+    imported: bool
+    step: int | None = Field(description="The latest step that was marked.")
+    steps_per_s: float | None = Field(description="Over the latest steps.")
 
 
 class JobSummary(JobHeading):
     summary: str | None = Field(description="Of the first open finding.")
+    kind: Kind | None = Field(description="Of the first open finding.")
+    culprits: RankSet
 
 
-class JobList(BaseModel):
+class JobList(Page):
     jobs: list[JobSummary]
+    total: int = Field(description="On all pages.")
+
+
+class Deletion(BaseModel):
+    job: str
+    attempts: list[int] = Field(description="Those that were deleted.")
+
+
+class Retention(BaseModel):
+    keep_events_days: float | None = Field(description="Null for no limit, here and below.")
+    keep_jobs_days: float | None = Field(description="Counted from a job's last report.")
+    max_bytes: int | None
+    used_bytes: int
+    around_findings_s: float = Field(description="Events this near to a finding's start stay.")
+    summary: str = Field(description="The policy in a sentence or two, to show to people.")
+
+
+class Server(BaseModel):
+    version: str
+    now_us: int
+    hang_after_s: float
+    startup_after_s: float
+    retention: Retention
 
 
 class Finding(BaseModel):
@@ -60,8 +98,12 @@ class Finding(BaseModel):
     closed_us: int | None
 
 
+class FindingPage(Page):
+    findings: list[Finding] = Field(description="Newest first.")
+    total: int = Field(description="On all pages.")
+
+
 class Health(JobHeading):
-    attempts: int
     note: str = Field(description="What the data cannot show, or empty.")
     dropped_events: int
     dropped_by_reason: dict[str, int]
@@ -91,9 +133,8 @@ class Event(Operation):
     shape: list[int] | None
 
 
-class EventPage(BaseModel):
+class EventPage(Page):
     events: list[Event]
-    next_cursor: str | None = Field(description="Null on the last page, and only there.")
 
 
 class Connection(BaseModel):
@@ -108,8 +149,28 @@ class Connection(BaseModel):
     error: str | None
 
 
-class ConnectionList(BaseModel):
+class PhaseSummary(BaseModel):
+    """One phase of one group, over all its ranks."""
+
+    phase: Phase
+    group: str | None
+    members: str | None
+    ranks: int = Field(description="How many began it.")
+    started_us: int
+    median_ms: float
+    slowest: Connection = Field(description="It took longest, often by waiting for `last_rank`.")
+    last_rank: int = Field(description="It came last.")
+    unfinished: RankSet
+    failed: RankSet
+    absent: RankSet = Field(description="Members that never began what others have not finished.")
+
+
+class ConnectionList(Page):
     connections: list[Connection]
+    total: int = Field(description="On all pages.")
+    phases: list[PhaseSummary] = Field(
+        description="At most 200, whatever the page: troubled ones first, then the slowest."
+    )
 
 
 class Rank(BaseModel):
@@ -125,8 +186,94 @@ class Rank(BaseModel):
     settings: dict[str, str]
 
 
-class RankList(BaseModel):
+class RankList(Page):
     ranks: list[Rank]
+
+
+class Host(BaseModel):
+    host: str | None = Field(description="Null for the ranks that have never reported.")
+    reported_us: int | None
+    ranks: list[int]
+    states: list[RankState] = Field(description="One for each of `ranks`.")
+    activities: list[str] = Field(description="One for each of `ranks`.")
+    steps: list[int] = Field(description="One for each of `ranks`.")
+
+
+class HostList(Page):
+    world_size: int
+    counts: dict[RankState, int] = Field(description="Ranks by state, on all pages.")
+    hosts: list[Host] = Field(description="By their first rank.")
+
+
+class Stack(BaseModel):
+    taken_us: int
+    current: bool = Field(description="The rank has not communicated since.")
+    source: str
+    site: str | None
+    frames: list[str] = Field(description="Outermost first.")
+
+
+class Exit(BaseModel):
+    exited_us: int | None
+    code: int | None
+    signal: int | None
+    site: str | None = Field(description="Where it called `sys.exit`.")
+
+
+class Membership(BaseModel):
+    group: str
+    members: str
+    backend: str
+    description: str
+    entered: int = Field(description="The `seq` of the last collective that the rank entered.")
+    finished: int
+    destroyed: bool
+
+
+class Holding(BaseModel):
+    kind: HeldKind
+    site: str | None
+    count: int
+
+
+class HeldHistory(BaseModel):
+    """What the rank held unreleased. Each count stands from its time until the next."""
+
+    at_us: list[int]
+    unwaited_work: list[int]
+    dropped_work: list[int]
+    group: list[int]
+    cuda_event: list[int]
+
+
+class RankDetail(Rank):
+    state: RankState
+    started_us: int | None
+    reported_us: int
+    progress_us: int | None = Field(description="When it last entered or finished an operation.")
+    dropped_events: int
+    findings: list[int] = Field(description="The ids of the open findings that name it.")
+    open: list[Event] = Field(description="Oldest first; at most 1,000.")
+    recent: list[Event] = Field(description="Its latest 50 finished operations, newest first.")
+    stack: Stack | None
+    error: Error | None = Field(description="What ended its script, or what it was handling.")
+    exit: Exit | None
+    groups: list[Membership] = Field(description="At most 1,000.")
+    held: list[Holding]
+    held_history: HeldHistory
+
+
+class GroupInfo(BaseModel):
+    group: str
+    members: RankSet
+    size: int
+    backend: str
+    description: str
+    site: str | None
+
+
+class GroupList(Page):
+    groups: list[GroupInfo] = Field(description="The largest first.")
 
 
 class Span(Operation):

@@ -7,8 +7,9 @@ from typing import Any, TypeVar, cast
 import msgspec
 import sqlalchemy as sa
 
-from rankwatch.protocol.facts import FACT_KINDS, FACT_TYPES, Fact
-from rankwatch.server.analysis.findings import Finding, Record
+from rankwatch.protocol.facts import FACT_KINDS, FACT_TYPES, Fact, RankFact
+from rankwatch.server.analysis.findings import Record
+from rankwatch.server.store.catalog import Catalog, read_records
 from rankwatch.server.store.rows import Block, Job, StoredFact, Stream
 from rankwatch.server.store.schema import blocks, facts, findings, jobs, streams
 
@@ -26,6 +27,7 @@ _FACTS = sa.select(facts.c.kind, facts.c.body, facts.c.stream, streams.c.offset_
 class Reader:
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
+        self.catalog = Catalog(connection)
 
     def latest_jobs(self) -> list[Job]:
         """The latest attempt of each name, newest first."""
@@ -44,9 +46,6 @@ class Reader:
     def job_by_id(self, job_id: int) -> Job:
         return self._jobs(sa.select(jobs).where(jobs.c.id == job_id))[0]
 
-    def count_attempts(self, name: str) -> int:
-        return self._connection.scalar(sa.select(sa.func.count()).where(jobs.c.name == name)) or 0
-
     def streams(self, job_id: int, after: int = 0) -> list[Stream]:
         query = _STREAMS.where(streams.c.job_id == job_id, streams.c.position > after)
         return [Stream(*row) for row in self._connection.execute(query.order_by(streams.c.stream))]
@@ -64,9 +63,15 @@ class Reader:
         query = _FACTS.where(facts.c.job_id == job_id, facts.c.position > after)
         return self._facts(query.order_by(facts.c.position, facts.c.kind, facts.c.key))
 
-    def facts_of(self, job_id: int, fact_type: type[SomeFact]) -> list[StoredFact[SomeFact]]:
+    def facts_of(
+        self, job_id: int, fact_type: type[SomeFact], ranks: range | None = None
+    ) -> list[StoredFact[SomeFact]]:
         kind = FACT_KINDS[cast("type[Fact]", fact_type)]
-        return self._facts(_FACTS.where(facts.c.job_id == job_id, facts.c.kind == kind))
+        query = _FACTS.where(facts.c.job_id == job_id, facts.c.kind == kind)
+        if ranks is not None:
+            first, after = RankFact(ranks.start).key, RankFact(ranks.stop).key
+            query = query.where(facts.c.key >= first, facts.c.key < after)
+        return self._facts(query)
 
     def blocks(self, job_id: int, after: int = 0, rank: int | None = None) -> Iterator[Block]:
         """The blocks after a position, in order, less those that cannot hold `rank`."""
@@ -109,15 +114,7 @@ class Reader:
     def records(self, job_id: int) -> list[Record]:
         """A job's findings, in the order of its last verdict."""
         query = sa.select(findings).where(findings.c.job_id == job_id)
-        return [
-            Record(
-                id=row.id,
-                finding=msgspec.json.decode(row.body, type=Finding),
-                opened_us=row.opened_us,
-                closed_us=row.closed_us,
-            )
-            for row in self._connection.execute(query.order_by(findings.c.place, findings.c.id))
-        ]
+        return read_records(self._connection, query.order_by(findings.c.place, findings.c.id))
 
     def _jobs(self, query: sa.Executable) -> list[Job]:
         return [Job(*row) for row in self._connection.execute(query)]

@@ -110,3 +110,51 @@ notices = sa.Table(
     sa.Column("body", sa.Text, nullable=False),  # JSON: the finding as it was then
     sa.Index("notices_by_due", "due_us"),
 )
+
+# One row an attempt: how far its rollups go.
+tallies = sa.Table(
+    "tallies",
+    metadata,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("position", sa.BigInteger, nullable=False),  # the blocks up to it are counted
+    sa.Column("until_us", sa.BigInteger, nullable=False),  # the latest finish among them
+    sa.Column("saved_us", sa.BigInteger, nullable=False),
+    sa.Column("parts", sa.BigInteger, nullable=False),  # the number of the last rollup
+    sa.Column("promoted", sa.Text, nullable=False),  # JSON: by level, the last part added upward
+    sa.Column("step", sa.BigInteger),
+    sa.Column("step_us", sa.BigInteger),  # how long the latest steps took
+)
+
+# Sums over a tile of time. Rows never change, and those of one tile add up.
+rollups = sa.Table(
+    "rollups",
+    metadata,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("level", sa.Integer, primary_key=True),
+    sa.Column("part", sa.BigInteger, primary_key=True),
+    sa.Column("tile", sa.BigInteger, nullable=False),
+    sa.Column("direct", sa.Boolean, nullable=False),  # from events, so no finer level holds it
+    sa.Column("marks", sa.LargeBinary, nullable=False),
+    sa.Column("totals", sa.LargeBinary, nullable=False),
+    sa.Column("cells", sa.LargeBinary, nullable=False),
+    sa.Index("rollups_by_tile", "job_id", "level", "tile"),
+)
+
+# What each rank held unreleased, whenever that had changed.
+holdings = sa.Table(
+    "holdings",
+    metadata,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("at_us", sa.BigInteger, primary_key=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+# How far retention has got with each level of an attempt's rollups. Blocks go with level 0.
+expiries = sa.Table(
+    "expiries",
+    metadata,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("level", sa.Integer, primary_key=True),
+    sa.Column("before_us", sa.BigInteger, nullable=False),
+    sa.Column("position", sa.BigInteger, nullable=False),  # of the last block that was looked at
+)

@@ -141,7 +141,7 @@ def test_a_rank_that_comes_again_opens_an_attempt_and_old_streams_keep_theirs(st
     assert [deliver(store, h.batch()).attempt for h in (*old, *new, *old)] == [1, 1, 2, 2, 1, 1]
     with store.reading() as reader:
         assert [(job.name, job.attempt) for job in reader.latest_jobs()] == [("j", 2)]
-        assert (reader.count_attempts("j"), reader.job("j", 1).attempt) == (2, 1)
+        assert (reader.job("j").attempt, reader.job("j", 1).attempt) == (2, 1)
 
 
 def test_another_launch_or_size_is_another_attempt_even_when_they_interleave(store):

@@ -1,0 +1,99 @@
+"""The parameters that routes share, and the 404 and 422 answers for wrong ones."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, TypeVar
+
+import numpy as np
+from fastapi import HTTPException, Query, Request
+
+from rankwatch.protocol.names import check_job_name, parse_ranks
+from rankwatch.protocol.tables import Column
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, MAX_WORLD_SIZE, Op
+from rankwatch.server.store import Job, Reader, Store
+
+Item = TypeVar("Item")
+
+MAX_PAGE = 10_000
+MAX_TIME_US = 1 << 53
+COMMUNICATION_OPS = {op.word: op for op in Op if op < FIRST_LIFECYCLE}
+
+Attempt = Annotated[int | None, Query(ge=1, le=2**31 - 1, description="The latest by default.")]
+RankFilter = Annotated[int | None, Query(ge=0, lt=MAX_WORLD_SIZE)]
+RanksFilter = Annotated[str | None, Query(max_length=8192, description="As `0-3,8` or `0-56:8`.")]
+GroupFilter = Annotated[str | None, Query(description="A group's name.")]
+OpFilter = Annotated[str | None, Query(description=", ".join(COMMUNICATION_OPS))]
+Search = Annotated[str | None, Query(max_length=200, pattern=r"^[^\x00]*$")]
+Time = Annotated[int | None, Query(ge=0, le=MAX_TIME_US)]
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+PageCursor = Annotated[str | None, Query(description="The last page's `next_cursor`.")]
+
+
+@contextmanager
+def reading(request: Request, name: str, attempt: int | None) -> Iterator[tuple[Reader, Job]]:
+    """One moment of the database, and the attempt that a request names."""
+    try:
+        check_job_name(name)
+    except ValueError as error:
+        raise HTTPException(404, str(error)) from None
+    store: Store = request.app.state.store
+    with store.reading() as reader:
+        if (job := reader.job(name, attempt)) is not None:
+            yield reader, job
+        elif (latest := reader.job(name)) is not None:
+            detail = f"job {name!r} has no attempt {attempt}; its latest is {latest.attempt}"
+            raise HTTPException(404, detail)
+        else:
+            raise HTTPException(404, f"no job is named {name!r}")
+
+
+def op_named(word: str | None) -> Op | None:
+    if word and word not in COMMUNICATION_OPS:
+        raise HTTPException(422, f"op: must be one of {', '.join(COMMUNICATION_OPS)}")
+    return COMMUNICATION_OPS[word] if word else None
+
+
+def rank_mask(text: str | None, world_size: int) -> Column:
+    """For each rank, whether the `ranks` parameter chooses it. Without one, it chooses all."""
+    if not text:
+        return np.ones(world_size, bool)
+    chosen = np.zeros(world_size, bool)
+    try:
+        for part in text.replace(" ", "").split(","):  # people do not type them in order
+            for run in parse_ranks(part):
+                chosen[run.start : run.stop : run.step] = True
+    except ValueError as error:
+        raise HTTPException(422, f"ranks: {error}") from None
+    if not chosen.any():
+        raise HTTPException(422, f"ranks: this job has only ranks 0 to {world_size - 1}")
+    return chosen
+
+
+def check_window(start_us: int | None, end_us: int | None) -> None:
+    if start_us is not None and end_us is not None and start_us >= end_us:
+        raise HTTPException(422, "start_us: must be before end_us")
+
+
+def bad_cursor() -> HTTPException:
+    return HTTPException(422, "cursor: must be the next_cursor of an earlier page")
+
+
+def cursor_numbers(cursor: str, count: int) -> list[int]:
+    parts = cursor.split("-")
+    if len(parts) != count or not all(p.isascii() and p.isdigit() and len(p) < 19 for p in parts):
+        raise bad_cursor()
+    return [int(part) for part in parts]
+
+
+class Paging:
+    """Cuts a page from a list. The cursor is a place in it."""
+
+    def __init__(self, cursor: str | None, limit: int) -> None:
+        start = cursor_numbers(cursor, 1)[0] if cursor else 0
+        self.slice = slice(start, start + limit)
+
+    def of(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.slice]
+
+    def next_cursor(self, total: int) -> str | None:
+        return str(self.slice.stop) if self.slice.stop < total else None
