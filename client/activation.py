@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from rankwatch.client import imports, marks, pytorch, session
+from rankwatch.client import imports, marks, paddle, pytorch, session
 from rankwatch.client.safety import guarded, warn_once
 from rankwatch.client.settings import Settings
 
@@ -38,6 +38,7 @@ def activate(server: str | None, job: str | None, token: str | None) -> None:
         os.register_at_fork(after_in_child=session.forget)
         gc.callbacks.append(marks.on_garbage_collection)
         imports.when_imported(imports.TORCH_DISTRIBUTED, pytorch.attach)
+        imports.when_imported(imports.PADDLE_DISTRIBUTED, paddle.attach)
     for attach in latecomers:
         attach()
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 TORCH_DISTRIBUTED = "torch.distributed.distributed_c10d"
+PADDLE_DISTRIBUTED = "paddle.distributed"
 
 
 def when_imported(name: str, callback: Callable[[], object]) -> None:

@@ -266,9 +266,9 @@ class Recorder:
         """False in a forked child, which shares the ring's memory with the rank."""
         return os.getpid() == self._pid
 
-    def mark(self, op: Op, began_ns: int, label: int = 0) -> None:
+    def mark(self, op: Op, began_ns: int, label: int = 0, seq: int = 0) -> None:
         """Log a span, a step or a garbage collection that ends now."""
-        operation = Operation(0, began_ns, 0, 0, label, Call(op=op), self._words[Word.STEP], 0)
+        operation = Operation(0, began_ns, 0, seq, label, Call(op=op), self._words[Word.STEP], 0)
         operation.state = State.COMPLETED
         operation.started_ns = began_ns
         operation.finished_ns = monotonic_ns()

@@ -12,7 +12,7 @@ from rankwatch.protocol.names import MAX_JOB_NAME_CHARS, check_job_name, storabl
 
 _MADE_UP_RUN_ID = re.compile(r"none|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|")
 _REPORTED_SETTING = re.compile(
-    r"(TORCH_)?(NCCL|GLOO)_\w+|MASTER_(ADDR|PORT)|LOCAL_RANK|CUDA_VISIBLE_DEVICES"
+    r"(TORCH_)?(NCCL|GLOO)_\w+|MASTER_(ADDR|PORT)|LOCAL_RANK|CUDA_VISIBLE_DEVICES|PADDLE_MASTER"
 )
 _SECRET = re.compile(r"TOKEN|SECRET|PASSW|KEY|CREDENTIAL|AUTH")
 _MAX_REPORTED_SETTINGS = 100
@@ -69,7 +69,7 @@ def _option(command: Sequence[str], *flags: str) -> str:
 def _script_name(command: Sequence[str]) -> str:
     words = [word for argument in command for word in argument.split()]  # sees into `sh -c`
     for word, previous in zip(words, ["", *words], strict=False):
-        if previous == "-m" and not word.startswith("torch.distributed"):
+        if previous == "-m" and not word.startswith(("torch.distributed", "paddle.distributed")):
             return word
         if word.endswith((".py", ".sh")):
             folder, file = os.path.split(word)
@@ -85,6 +85,7 @@ def launch_key(environ: Mapping[str, str]) -> str:
     parts = [
         environ.get(name, "") for name in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "MASTER_PORT")
     ]
+    parts[-1] = parts[-1] or environ.get("PADDLE_MASTER", "").rpartition(":")[2]
     if environ.get("LOCAL_WORLD_SIZE", "?") == environ.get("WORLD_SIZE"):
         parts.append(socket.gethostname())
     return storable("/".join(parts), 200)

@@ -141,10 +141,11 @@ class Stream:
         known = {process.pid for process in self.processes()}
         for pid in set(children_of(slow[0].process.parent)) - known:
             environ = environment_of(pid)
-            text = environ.get("RANK", "")
+            text = environ.get("RANK") or environ.get("PADDLE_TRAINER_ID", "")
             number = int(text) if text.isdecimal() else self.origin.world_size
             is_new = number not in self.ranks and number not in self.launched
-            ours = launch_key(environ) == self.origin.launch and "MASTER_PORT" in environ
+            has_master = "MASTER_PORT" in environ or "PADDLE_MASTER" in environ
+            ours = launch_key(environ) == self.origin.launch and has_master
             if is_new and ours and number < self.origin.world_size:
                 process = WatchedProcess(pid, monotonic_us())
                 self.launched[number] = LaunchedRank(

@@ -25,7 +25,8 @@ def _watch(home: str) -> None:
         spec.loader.exec_module(module)
     from rankwatch.client import imports
 
-    imports.when_imported(imports.TORCH_DISTRIBUTED, _activate)
+    for framework in (imports.TORCH_DISTRIBUTED, imports.PADDLE_DISTRIBUTED):
+        imports.when_imported(framework, _activate)
 
 
 def _run_users_sitecustomize() -> None:

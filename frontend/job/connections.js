@@ -18,6 +18,7 @@ const PHASE_NAMES = {
   create_group: "Creation",
   first_collective: "First collective",
   destroy_group: "Teardown",
+  fleet_init: "fleet.init",
 };
 
 /** @type {Record<Connection["state"], {tone: string, word: string}>} */

@@ -7,7 +7,9 @@ host's monotonic clock. Readers ignore fields that they do not know, so new ones
 from dataclasses import dataclass, field
 from typing import Literal
 
-Phase = Literal["rendezvous", "id_exchange", "create_group", "first_collective", "destroy_group"]
+Phase = Literal[
+    "rendezvous", "id_exchange", "create_group", "first_collective", "destroy_group", "fleet_init"
+]
 
 
 @dataclass(frozen=True, slots=True)
