@@ -32,10 +32,10 @@ def folder_of(settings: Settings) -> str:
     # Containers can share /dev/shm, but an agent can watch only the pids of its own namespace.
     namespace = str(os.stat("/proc/self/ns/pid").st_ino)
     key = content_id(settings.server, settings.job, settings.token, socket.gethostname(), namespace)
-    return os.path.join(_base_folder(), f"rankwatch-{os.getuid()}-{key:016x}")
+    return os.path.join(base_folder(), f"rankwatch-{os.getuid()}-{key:016x}")
 
 
-def _base_folder() -> str:
+def base_folder() -> str:
     if chosen := os.environ.get("RANKWATCH_RING_DIR"):
         return os.path.abspath(chosen)
     with contextlib.suppress(OSError):

@@ -41,7 +41,7 @@ class Session:
             "launch": launch_key(os.environ),
             "code_map": asdict(code_map),
         }
-        self.recorder = Recorder(rank, RingWriter(folder, _ring_layout(), join), code_map)
+        self.recorder = Recorder(rank, RingWriter(folder, ring_layout(), join), code_map)
         safety.job_folder_path = folder
         self._farewell = Farewell(self.recorder)
         self.housekeeper = Housekeeper(self.recorder, self._farewell, folder, settings)
@@ -129,7 +129,7 @@ def forget() -> None:
     current = None
 
 
-def _ring_layout() -> Layout:
+def ring_layout() -> Layout:
     text = os.environ.get("RANKWATCH_RING_EVENTS", "")
     if text.isdecimal() and int(text) in _RING_EVENTS:
         return Layout(log_slots=int(text))

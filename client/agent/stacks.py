@@ -12,10 +12,14 @@ _LIMIT_S = 3.0
 _TRIES = 3  # without pausing the process, a read can meet a frame that is changing
 
 
+def find_py_spy() -> str | None:
+    search_path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    return shutil.which("py-spy", path=search_path)
+
+
 def main_thread_frames(pid: int) -> list[Frame]:
     """Outermost first. Empty if py-spy is missing, turned off, or denied ptrace."""
-    search_path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-    py_spy = shutil.which("py-spy", path=search_path)
+    py_spy = find_py_spy()
     if py_spy is None or os.environ.get("RANKWATCH_PY_SPY") == "off":
         return []
     command = [py_spy, "dump", "--nonblocking", "--json", "--full-filenames", "--pid", str(pid)]

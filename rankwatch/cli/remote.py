@@ -27,12 +27,12 @@ class RemoteError(UserError):
         self.status = status
 
 
-def add_server_options(parser: argparse.ArgumentParser) -> None:
+def add_server_options(parser: argparse.ArgumentParser, default: str = DEFAULT_SERVER) -> None:
     add_setting(
         parser,
         "--server",
         type=check_server_url,
-        default=DEFAULT_SERVER,
+        default=default,
         metavar="URL",
         help="the server's address",
     )

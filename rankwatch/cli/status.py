@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlencode
 
 from rankwatch.cli import options
 from rankwatch.cli.errors import UserError
@@ -13,6 +14,7 @@ from rankwatch.cli.remote import RemoteError, add_server_options, get_json, job_
 from rankwatch.cli.report import exit_status, format_health, format_jobs, print_text, printable
 
 _PERIOD_S = 1.0
+_JOBS = "/api/v1/jobs?order=trouble"
 _ENDED = ("finished", "failed")
 _STUCK = ("hung", "failed")
 
@@ -59,11 +61,11 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _fetch(args: argparse.Namespace) -> Document:
-    if args.job is None:
-        path = "/api/v1/jobs"
-    else:
-        path = job_path(args.job, "health", attempt=args.attempt)
-    document: Document = get_json(args.server, path, args.token)
+    first_path = _JOBS if args.job is None else job_path(args.job, "health", attempt=args.attempt)
+    document: Document = get_json(args.server, first_path, args.token)
+    while cursor := document.get("next_cursor"):
+        page = get_json(args.server, f"{_JOBS}&{urlencode({'cursor': cursor})}", args.token)
+        document = page | {"jobs": document["jobs"] + page["jobs"]}
     return document
 
 

@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 from rankwatch.protocol.endpoint import INGEST_PATH
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Limits
-from rankwatch.server.api import docs, metrics, pages, problems, routes, schemas
+from rankwatch.server.api import docs, export, metrics, pages, problems, routes, schemas
 from rankwatch.server.api.access import Access
 from rankwatch.server.api.ingest import Ingest
 from rankwatch.server.hearing import Hearing
@@ -84,6 +84,7 @@ def _build_api(store: Store, version: str) -> FastAPI:
 
     api.include_router(metrics.router)
     api.include_router(routes.router)
+    api.include_router(export.router)
     api.add_api_route(  # for the schema alone: Application hands this path to Ingest itself
         INGEST_PATH,
         lambda: None,

@@ -1,0 +1,106 @@
+"""Does the hook fit this torch? A real job of one rank reports to a receiver of our own."""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import rankwatch
+from rankwatch.cli.doctor.check import Check
+from rankwatch.protocol.facts import Process
+from rankwatch.protocol.vocabulary import Op, State
+
+_JOB_LIMIT_S = 180.0  # torch can take that long to load from a shared file system
+_REPORT_LIMIT_S = 15.0
+# With these, the job would report elsewhere too, or hand over the user's token.
+_DROPPED_SETTINGS = re.compile(r"RANKWATCH_(SERVER|TOKEN|RECORD|HOME|REPORT|STRICT)")
+_JOB = """
+import sys
+sys.path[:] = [*filter(None, sys.path), sys.argv[1]]
+import rankwatch, torch, torch.distributed as dist
+rankwatch.init(server=sys.argv[2], job="doctor")
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+dist.all_reduce(torch.ones(1))
+dist.destroy_process_group()
+"""
+
+
+class _Receiver(HTTPServer):
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.process: Process | None = None
+        self.saw_the_collective = threading.Event()
+
+    def take(self, body: bytes) -> None:
+        from rankwatch.protocol.blocks import decode_block
+        from rankwatch.protocol.parsing import decode_batch
+
+        batch = decode_batch(body)
+        for fact in batch.facts:
+            if isinstance(fact, Process) and fact.joined:
+                self.process = fact
+        for _, block in batch.blocks:
+            events = decode_block(block)
+            if ((events["op"] == Op.ALL_REDUCE) & (events["state"] == State.COMPLETED)).any():
+                self.saw_the_collective.set()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Receiver
+
+    def do_POST(self) -> None:
+        self.server.take(self.rfile.read(int(self.headers["Content-Length"])))
+        receipt = {"attempt": 1, "hang_after_s": 10.0, "new_stream": False, "report_period_s": 0.5}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(receipt).encode())
+
+    def log_message(self, format: str, *arguments: object) -> None:
+        pass
+
+
+def check_hook() -> Check:
+    if importlib.util.find_spec("numpy") is None:
+        return Check("hook", "fail", f"{sys.executable} has no NumPy, which the agent needs")
+    if importlib.util.find_spec("torch") is None:
+        return Check("hook", "skip", f"{sys.executable} has no PyTorch")
+    with _Receiver() as receiver:
+        threading.Thread(target=receiver.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            return _try_a_job(receiver)
+        finally:
+            receiver.shutdown()
+
+
+def _try_a_job(receiver: _Receiver) -> Check:
+    home = os.path.dirname(os.path.dirname(os.path.abspath(rankwatch.__file__)))
+    environ = {
+        name: value for name, value in os.environ.items() if not _DROPPED_SETTINGS.match(name)
+    }
+    try:
+        job = subprocess.run(
+            [sys.executable, "-c", _JOB, home, f"http://127.0.0.1:{receiver.server_port}"],
+            env=environ | {"GLOO_SOCKET_IFNAME": "lo"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_JOB_LIMIT_S,
+        )
+    except subprocess.TimeoutExpired:
+        return Check("hook", "fail", f"a job of one rank did not end in {_JOB_LIMIT_S:.0f} s")
+    lines = job.stderr.strip().splitlines()
+    if job.returncode != 0:
+        cause = lines[-1] if lines else f"exit status {job.returncode}"
+        return Check("hook", "fail", f"a job of one rank failed: {cause}")
+    prefix = "rankwatch: "
+    warnings = " ".join(line.removeprefix(prefix) for line in lines if line.startswith(prefix))
+    is_unhooked = receiver.process is not None and receiver.process.hook == "none"
+    if is_unhooked or not receiver.saw_the_collective.wait(_REPORT_LIMIT_S) or not receiver.process:
+        return Check("hook", "fail", "the all_reduce of a job of one rank went unseen", warnings)
+    hook, version = receiver.process.hook, receiver.process.versions.get("torch")
+    detail = f"the {hook} hook fits torch {version}: a job's all_reduce was recorded and reported"
+    return Check("hook", "warn" if warnings else "ok", detail, warnings)

@@ -1,0 +1,73 @@
+"""The events of one export, as of the moment when it was asked for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from rankwatch.protocol.facts import Process
+from rankwatch.protocol.tables import EVENT, Column, Table, concatenate
+from rankwatch.server.api.operations import Labels, read_open
+from rankwatch.server.decoding import events_of
+from rankwatch.server.store import Block, Job, Reader, Store
+
+_BLOCKS_AT_ONCE = 64
+_EVENTS_AT_ONCE = 4096
+
+
+class JobDeletedError(Exception):
+    """What has been written so far must not pass for the whole."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    ranks: Column  # for each rank, whether it is chosen
+    start_us: int
+    end_us: int
+
+    def of(self, events: Table) -> Table:
+        """Those that overlap the window, earliest first."""
+        start_us = events["enqueued_us"]
+        overlaps = (start_us <= self.end_us) & (
+            np.maximum(start_us, events["finished_us"]) >= self.start_us
+        )
+        chosen: Table = events[overlaps & self.ranks[events["rank"]]]
+        return chosen[np.argsort(chosen["enqueued_us"], kind="stable")]
+
+
+class Source:
+    def __init__(self, store: Store, reader: Reader, job: Job, selection: Selection) -> None:
+        self._store = store
+        self.job = job
+        self.selection = selection
+        self.labels = Labels(reader, job)
+        self.hosts = {each.fact.rank: each.fact.host for each in reader.facts_of(job.id, Process)}
+        self.records = reader.records(job.id)
+        self.dropped_events = sum(reader.dropped(job.id).values())
+        events, seen_us = read_open(reader, job)
+        events["finished_us"] = seen_us
+        self.open = selection.of(events)  # each "finishes" when it was last seen
+
+    def finished(self) -> Iterator[Table]:
+        """In order of arrival. No transaction stays open while a slow client reads."""
+        position = 0
+        while blocks := self._blocks_after(position):
+            position = blocks[-1].position
+            tables: list[Table] = []
+            for block in blocks:
+                if block.last_us >= self.selection.start_us:
+                    tables.append(events_of(block))
+                if block is blocks[-1] or sum(map(len, tables)) >= _EVENTS_AT_ONCE:
+                    events, tables = self.selection.of(concatenate(tables, EVENT)), []
+                    for start in range(0, len(events), _EVENTS_AT_ONCE):
+                        yield events[start : start + _EVENTS_AT_ONCE]
+
+    def _blocks_after(self, position: int) -> list[Block]:
+        job = self.job
+        with self._store.reading() as reader:
+            now = reader.job(job.name, job.attempt)
+            if now is None or now.id != job.id:
+                raise JobDeletedError
+            blocks = islice(reader.blocks(job.id, position), _BLOCKS_AT_ONCE)
+            return [block for block in blocks if block.position <= job.position]

@@ -1,0 +1,153 @@
+"""A trace in Chrome's JSON format, which Perfetto opens: a process a rank, a track a group."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from rankwatch.protocol.names import format_ranks
+from rankwatch.protocol.tables import Table
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, FIRST_MARK, Op
+from rankwatch.server.api.export.source import Source
+from rankwatch.server.api.operations import Row, rows_of
+
+TraceEvent = dict[str, Any]
+
+_ARGUMENTS = ("group", "seq", "dtype", "count", "bytes", "shape", "reduction", "peer", "state")
+_FINDINGS = -1  # in place of a rank
+
+
+def write_trace(source: Source) -> Iterator[bytes]:
+    job = source.job
+    about = {
+        "job": job.name,
+        "attempt": job.attempt,
+        "status": job.status,
+        "world_size": job.world_size,
+        "dropped_events": source.dropped_events,
+    }
+    trace = _Trace(source)
+    trace.add_findings()
+    yield b'{"metadata":%b,"traceEvents":[\n' % msgspec.json.encode(about)
+    yield trace.take().removeprefix(b",\n")
+    for events in source.finished():
+        trace.add_events(events, is_open=False)
+        yield trace.take()
+    trace.add_events(source.open, is_open=True)
+    trace.end_steps()
+    yield trace.take() + b"\n]}\n"
+
+
+class _Trace:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._pending: list[TraceEvent] = []
+        self._named: set[int] = set()
+        # By rank and track: each lane's thread id, and when its last slice ends.
+        self._lanes: dict[tuple[int, str], list[list[int]]] = defaultdict(list)
+        self._last_thread = source.job.world_size + 1  # lower ids would be processes' main threads
+        self._steps: dict[int, Row] = {}  # each rank's latest mark, whose step has no end yet
+        self._name_process(_FINDINGS, "findings")
+
+    def take(self) -> bytes:
+        pending, self._pending = self._pending, []
+        return b"".join([b",\n" + msgspec.json.encode(event) for event in pending])
+
+    def add_findings(self) -> None:
+        window = self._source.selection
+        for record in sorted(self._source.records, key=lambda record: record.opened_us):
+            finding = record.finding
+            end_us = record.closed_us or self._source.job.updated_us
+            if record.opened_us <= window.end_us and (record.open or end_us >= window.start_us):
+                arguments = {
+                    "summary": finding.summary,
+                    "advice": finding.advice,
+                    "culprits": format_ranks(finding.culprits),
+                    "open": record.open,
+                }
+                self._add(_FINDINGS, "findings", finding.kind, record.opened_us, end_us, arguments)
+
+    def add_events(self, events: Table, *, is_open: bool) -> None:
+        for row in rows_of(events):
+            if row["op"] == Op.STEP:
+                self._end_step(row["rank"], row)
+                self._steps[row["rank"]] = row
+            else:
+                self._add_event(row, is_open)
+
+    def end_steps(self) -> None:
+        for rank in self._steps:
+            self._end_step(rank, None)
+
+    def _end_step(self, rank: int, following: Row | None) -> None:
+        """A step lasts until the next mark. If that is unknown, it is drawn as a moment."""
+        if (mark := self._steps.get(rank)) is not None:
+            end = following if following and following["step"] == mark["step"] + 1 else mark
+            name = f"step {mark['step']}"
+            self._add(rank, "steps", name, mark["enqueued_us"], end["enqueued_us"], {})
+
+    def _add_event(self, row: Row, is_open: bool) -> None:
+        event = self._source.labels.detail(row)
+        name, start_us = event["op"], row["started_us"] or row["enqueued_us"]
+        arguments = {"step": row["step"]}
+        if row["op"] >= FIRST_MARK:
+            track = "gc" if row["op"] == Op.GC else "spans"
+            name = event["site"] or name
+        else:
+            track = f"group {event['group']}" if row["op"] < FIRST_LIFECYCLE else "connections"
+            arguments |= {
+                key: event[key] for key in (*_ARGUMENTS, "site") if event[key] is not None
+            }
+            if start_us > row["enqueued_us"]:
+                arguments["queued_us"] = start_us - row["enqueued_us"]
+        if is_open:
+            name += " (unfinished)"
+        self._add(row["rank"], track, name, start_us, row["finished_us"], arguments)
+
+    def _add(
+        self, rank: int, track: str, name: str, start_us: int, end_us: int, arguments: TraceEvent
+    ) -> None:
+        end_us = max(start_us, end_us)
+        # Perfetto loses slices that overlap on one thread, so such a slice takes another lane.
+        for lane in self._lanes[rank, track]:
+            if lane[1] <= start_us:
+                break
+        else:
+            lane = self._open_lane(rank, track)
+        lane[1] = max(end_us, start_us + 1)
+        self._pending.append(
+            {
+                "ph": "X",
+                "name": name,
+                "pid": _process_id(rank),
+                "tid": lane[0],
+                "ts": start_us,
+                "dur": end_us - start_us,
+                "args": arguments,
+            }
+        )
+
+    def _open_lane(self, rank: int, track: str) -> list[int]:
+        if rank not in self._named:
+            host = self._source.hosts.get(rank)
+            self._name_process(rank, f"rank {rank}" + (f" on {host}" if host else ""))
+        self._last_thread += 1
+        self._tell("thread_name", rank, self._last_thread, name=track)
+        lane = [self._last_thread, 0]
+        self._lanes[rank, track].append(lane)
+        return lane
+
+    def _name_process(self, rank: int, name: str) -> None:
+        self._named.add(rank)
+        self._tell("process_name", rank, _process_id(rank), name=name)
+        self._tell("process_sort_index", rank, _process_id(rank), sort_index=rank)
+
+    def _tell(self, what: str, rank: int, thread: int, /, **arguments: object) -> None:
+        self._pending.append(
+            {"ph": "M", "name": what, "pid": _process_id(rank), "tid": thread, "args": arguments}
+        )
+
+
+def _process_id(rank: int) -> int:
+    return rank + 2  # Perfetto takes 0 for the kernel's idle process, and 1 holds the findings
