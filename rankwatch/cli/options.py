@@ -41,7 +41,9 @@ def add_setting(
             source = variable if isinstance(text, _FromEnvironment) else flag
             raise UserError(f"{source}: {error}") from None
 
-    inherited = os.environ.get(variable)
+    inherited = os.environ.get(variable, "")
+    if flag == "--port" and inherited.startswith("tcp://"):
+        inherited = ""  # Kubernetes sets this in every pod, for a Service named rankwatch
     shown = "" if default in (None, "") else f"default {default}; ".replace("%", "%%")
     parser.add_argument(
         flag,

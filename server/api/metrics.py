@@ -31,12 +31,12 @@ def metrics(request: Request) -> Response:
     """The server's own figures and each recent job's health, for Prometheus."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_StoreCollector(request.app.state.store))
+    registry.register(StoreCollector(request.app.state.store))
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
     return Response(encode(registry), headers={"Content-Type": content_type})
 
 
-class _StoreCollector(Collector):
+class StoreCollector(Collector):
     def __init__(self, store: Store) -> None:
         self._store = store
 

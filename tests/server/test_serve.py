@@ -83,11 +83,13 @@ def test_an_absent_postgresql_or_driver_gives_one_line(refusal, monkeypatch):
 
 def test_a_flag_wins_over_its_twin_and_a_bad_twin_is_named(refusal, monkeypatch):
     monkeypatch.setenv("RANKWATCH_HANG_AFTER", "3.5")
+    monkeypatch.setenv("RANKWATCH_PORT", "tcp://10.0.0.7:80")  # a Kubernetes Service's
     monkeypatch.setenv("RANKWATCH_STARTUP_AFTER", "soon")
     parser = argparse.ArgumentParser()
     serve.add_arguments(parser)
     args = parser.parse_args(["--startup-after", "7"])
     assert (args.hang_after, args.startup_after, args.host) == (3.5, 7, "127.0.0.1")
+    assert args.port == 8642
     assert "RANKWATCH_STARTUP_AFTER: 'soon' is not" in refusal()
 
 

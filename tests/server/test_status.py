@@ -8,11 +8,14 @@ from contextlib import closing
 
 import pytest
 
+from rankwatch.cli import status as command
 from rankwatch.cli.main import main
+from rankwatch.protocol.facts import Ending
+from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server.analysis.findings import Finding, Record, Verdict
 from rankwatch.server.store import Store
-from tests.support.batches import Host, deliver, pulse
-from tests.support.server import ServerProcess, clean_environment
+from tests.support.batches import Host, deliver, lane, monotonic_us, open_event, pulse
+from tests.support.server import ServerProcess, clean_environment, wait_until
 
 EXIT_STATUS = {
     "healthy": 0,
@@ -115,3 +118,66 @@ def test_an_error_is_one_line_and_status_2(url, capsys, arguments, words):
         assert main(["status", *given.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
+
+
+def test_all_pages_of_the_list_are_read_and_trouble_comes_first(url, capsys, monkeypatch):
+    monkeypatch.setattr(command, "_JOBS", command._JOBS + "&limit=2")
+    assert main(["status", "--server", url, "--json"]) == 0
+    statuses = [job["status"] for job in json.loads(capsys.readouterr().out)["jobs"]]
+    assert (sorted(statuses), statuses[0]) == (sorted(EXIT_STATUS), "hung")
+
+
+def test_watch_waits_for_a_job_and_prints_each_change_until_it_ends(server):
+    host, since_us = Host(), monotonic_us()
+    words = [sys.executable, "-m", "rankwatch", "status", host.job, "--server", server.url]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with (
+        subprocess.Popen([*words, "--watch", "--json"], **pipes) as watch,
+        subprocess.Popen([*words, "--watch", "--hung-for", "1"], **pipes) as watchdog,
+    ):
+        try:
+            assert "waiting: no job is named" in watch.stderr.readline()
+
+            def report_hang():
+                lanes = [lane(0, 1, 0), lane(1, 0, 0)]
+                host.send(server, lanes=lanes, open=[open_event(0, 1, since_us)])
+                return watchdog.poll()
+
+            assert wait_until(report_hang) == 3
+            assert "stall: Rank 1" in watchdog.stdout.read()
+            assert watch.poll() is None
+            now_us = monotonic_us()
+            host.send(
+                server,
+                facts=[Ending(rank, now_us, exited_us=now_us, code=0) for rank in (0, 1)],
+                pulses=[pulse(rank, activity=Activity.ENDED) for rank in (0, 1)],
+                lanes=[lane(0, 1, 1), lane(1, 1, 1)],
+            )
+            lines, complaints = watch.communicate(timeout=60)
+        finally:
+            watch.kill()
+            watchdog.kill()
+    statuses = [json.loads(line)["status"] for line in lines.splitlines()]
+    assert (statuses.count("hung"), statuses[-1]) == (1, "finished")
+    assert (watch.returncode, complaints) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("reports", "ends"),
+    [
+        ("1 hung 0, 1 hung 9, 1 hung 10", True),
+        ("1 hung 0, 1 failed 10", True),  # a rank has died, and the others still wait
+        ("1 hung 0, 1 healthy 8, 1 hung 9, 1 hung 18", False),
+        ("1 failed 0, 1 failed 0, 2 starting 90, 2 healthy 99", False),  # requeued
+        ("1 failed 0, 2 hung 90, 2 hung 99", False),
+        ("1 finished 0, 1 finished 0, 2 healthy 90", False),  # an earlier job of that name
+        ("1 healthy 0, 1 degraded 50, 1 unknown 99", False),
+        ("1 healthy 0, 1 finished 1", True),
+    ],
+)
+def test_the_watchdog_ends_only_for_the_job_that_is_running(reports, ends):
+    watchdog, answers = command.Watchdog(10), []
+    for attempt, status, second in map(str.split, reports.split(",")):
+        health = {"attempt": attempt, "status": status, "updated_us": int(second) * 10**6}
+        answers.append(watchdog.is_done(health | {"findings": [{"id": 1}]}))
+    assert answers == [False] * (len(answers) - 1) + [ends]

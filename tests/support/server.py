@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ import httpx
 from rankwatch.cli.remote import job_path
 
 Result = TypeVar("Result")
-_ADDRESS = re.compile(r"dashboard at (http://\S+:(\d+))\n")
+_ADDRESS = re.compile(r"dashboard at (https?://\S+:(\d+))\n")
 
 
 def wait_until(predicate: Callable[[], Result], timeout_s: float = 60) -> Result:
@@ -48,7 +49,9 @@ class ServerProcess:
         headers = {}
         if "--token" in flags:
             headers["Authorization"] = f"Bearer {flags[flags.index('--token') + 1]}"
-        self._http = httpx.Client(headers=headers, timeout=60, trust_env=False)
+        certificate = flags[flags.index("--tls-cert") + 1] if "--tls-cert" in flags else None
+        verify = ssl.create_default_context(cafile=certificate) if certificate else True
+        self._http = httpx.Client(headers=headers, timeout=60, trust_env=False, verify=verify)
 
     def __enter__(self) -> "ServerProcess":
         self.start()
