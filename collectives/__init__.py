@@ -1,1 +1,14 @@
-"""The instrumented collectives library."""
+"""Collectives for NumPy and CuPy arrays, which rankwatch sees as it sees PyTorch's."""
+
+from rankwatch.collectives.communicator import Communicator, init
+from rankwatch.collectives.errors import BarrierTimeout, CollectiveError, CollectiveTimeout
+from rankwatch.collectives.handles import Handle
+
+__all__ = [
+    "BarrierTimeout",
+    "CollectiveError",
+    "CollectiveTimeout",
+    "Communicator",
+    "Handle",
+    "init",
+]

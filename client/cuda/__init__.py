@@ -1,1 +1,1 @@
-"""Follows operations on a GPU, with no wait for the device."""
+"""Follows operations on a GPU with CUDA events, for PyTorch's NCCL groups and our own alike."""

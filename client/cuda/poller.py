@@ -1,0 +1,44 @@
+"""The thread that reads the events. It is apart from the housekeeper, since CUDA can block it."""
+
+import threading
+from collections.abc import Callable
+
+_DOZING_S = 0.005  # a longer pause is cut short by new work
+
+
+class Poller:
+    def __init__(self, poll: Callable[[], float | None], wind_up: Callable[[], None]) -> None:
+        """`poll` returns the seconds until its next call, or None to wait for `wake`."""
+        self._poll = poll
+        self._wind_up = wind_up
+        self._wake = threading.Event()
+        self._is_dozing = True
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="rankwatch-cuda", daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        if self._is_dozing:
+            self._is_dozing = False
+            self._wake.set()
+
+    def stop(self, limit_s: float) -> None:
+        """The thread winds up itself, so a driver that blocks costs the caller only `limit_s`."""
+        self._stopping = True
+        self._wake.set()
+        self._thread.join(limit_s)
+
+    def _run(self) -> None:
+        while True:
+            self._wake.clear()
+            if self._stopping:
+                break
+            self._is_dozing = True  # so that work which comes during the poll is not overslept
+            delay_s = self._poll()
+            if delay_s is not None and delay_s <= _DOZING_S:
+                self._is_dozing = False
+                if not self._stopping:
+                    self._wake.clear()
+            if not self._stopping:
+                self._wake.wait(delay_s)
+        self._wind_up()

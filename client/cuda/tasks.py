@@ -1,0 +1,79 @@
+"""What the trace follows: tasks, in line on their communicator, and what their events say."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic_ns
+from typing import NamedTuple
+
+from rankwatch.client.cuda.device import Device
+from rankwatch.client.recorder import Operation, Recorder
+from rankwatch.protocol.vocabulary import State
+
+_NOTICEABLE_WAIT_NS = 20_000
+_NEGLIGIBLE_NS = 200_000
+
+
+class Outcome(NamedTuple):
+    state: State
+    error: BaseException | None = None
+    finished_ns: int = 0  # 0 for now
+    late: bool = False  # it may have ended well before that
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    """One communicator's tasks. NCCL runs them one after another, whatever their streams."""
+
+    device: Device
+    find_error: Callable[[], BaseException | None]  # NCCL's asynchronous error, if it is news
+    tasks: "deque[Task]" = field(default_factory=deque)
+    free_ns: int = 0  # when the last one ended
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """One launch: an operation, or a batch of them. Its events are 0 until they are recorded."""
+
+    line: Line
+    recorder: Recorder | None
+    operations: list[Operation]
+    enqueued_ns: int
+    start: int  # before the call, on the caller's stream
+    end: int = 0
+    gate: int = 0  # if it ran on another stream: just before this one began to wait for it
+    probe: Callable[[], Outcome | None] | None = None  # another way to learn of its end
+    on_end: Callable[[Outcome], None] | None = None
+    ready_ns: int = 0  # when `start` passed
+    started_ns: int = 0
+    doom: BaseException | None = None  # an aborted kernel ends too, so its end proves nothing
+    is_over: bool = False
+    is_released: bool = False
+
+    def look(self, free_ns: int) -> Outcome | None:
+        """Read the events of a task whose forerunner ended at `free_ns`. Raises CudaError."""
+        device, end = self.line.device, self.end
+        driver = device.driver
+        if end and driver.has_passed(end) and driver.has_passed(self.start):
+            duration_ns = max(driver.elapsed_ns(self.start, end), 0)
+            finished_ns = device.time_of(end, self.enqueued_ns + duration_ns)
+            self.ready_ns = finished_ns - duration_ns
+            self.started_ns = max(self.ready_ns, free_ns if free_ns < finished_ns else 0)
+            return Outcome(State.COMPLETED, None, finished_ns, self._ended_unwatched())
+        if not self.ready_ns:
+            if not driver.has_passed(self.start):
+                return None
+            self.ready_ns = device.time_of(self.start, self.enqueued_ns)
+        self.started_ns = self.started_ns or min(max(self.ready_ns, free_ns), monotonic_ns())
+        probe = self.probe
+        return probe() if probe else None
+
+    def _ended_unwatched(self) -> bool:
+        """True if the stream came to wait for it only when it was over."""
+        if not self.gate:
+            return False
+        elapsed_ns = self.line.device.driver.elapsed_ns
+        return (
+            elapsed_ns(self.gate, self.end) < _NOTICEABLE_WAIT_NS
+            and elapsed_ns(self.start, self.gate) > _NEGLIGIBLE_NS
+        )

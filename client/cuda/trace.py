@@ -1,0 +1,305 @@
+"""The asynchronous trace: tells when a GPU starts and finishes what the host has enqueued.
+
+A task is registered before the library's call, so a hang inside the call is seen too. No lock that
+a caller needs is held across a CUDA call. The trace never synchronises, and never aborts.
+"""
+
+import atexit
+import contextlib
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable
+from time import monotonic_ns
+
+from rankwatch.client.cuda.device import Device
+from rankwatch.client.cuda.driver import CudaError, Driver
+from rankwatch.client.cuda.poller import Poller
+from rankwatch.client.cuda.tasks import Line, Outcome, Task
+from rankwatch.client.recorder import Operation, Recorder
+from rankwatch.client.safety import contain, guarded
+from rankwatch.client.session import Session
+from rankwatch.protocol.vocabulary import Flag, Held, State
+
+MAX_TASKS = 1024  # about as far as CUDA lets the host run ahead
+_TASKS_A_POLL = 256  # bounds how long a poll keeps the GIL
+_SHORTEST_PAUSE_S = 0.002
+_SHORTEST_PROBE_PAUSE_S = 0.0005  # a probe's end is timed by the poll, not by the device
+_LONGEST_PAUSE_S = 0.05
+_PAUSE_SHARE_OF_AGE = 0.05
+_DOUBT_AFTER_NS = 500_000_000
+_HUNG_AFTER_NS = 2_000_000_000
+_LAST_CHANCE_S = 0.1
+_STOP_LIMIT_S = 0.3
+# The pool's growth counts as a round only when it doubles past this. It then takes more events
+# than MAX_TASKS can hold to look like a leak.
+_FIRST_ROUND_EVENTS = 511
+
+_shared: "Trace | None" = None
+
+
+def shared() -> "Trace":
+    """This process's trace. Raises OSError or AttributeError where there is no driver."""
+    global _shared
+    if _shared is None or _shared.pid != os.getpid():
+        _shared = Trace(Driver())
+        atexit.register(_shared.stop)
+    return _shared
+
+
+class Trace:
+    def __init__(self, driver: Driver) -> None:
+        self.pid = os.getpid()
+        self.live_events = 0  # created and not destroyed
+        self._driver = driver
+        self._devices: dict[int, Device] = {}
+        self._lines: dict[Line, None] = {}  # those with tasks
+        self._tasks = 0
+        self._session: Session | None = None
+        self._lock = threading.RLock()  # the garbage collector and signal handlers interrupt us
+        self._polling = threading.Lock()
+        self._poller: Poller | None = None
+
+    @property
+    def events_in_use(self) -> int:
+        return self.live_events - sum(each.kept_events for each in list(self._devices.values()))
+
+    @property
+    def has_room(self) -> bool:
+        """False if one more task would not be followed: too many are open, or we have stopped."""
+        return self._tasks < MAX_TASKS and self._poller is not None
+
+    def start(self, session: Session | None) -> None:
+        """Poll from now on, and keep the count of events in this session's backlog."""
+        with self._lock:
+            if self._poller is None:
+                self._poller = Poller(self.poll, self._wind_up)
+            if session is not None and session is not self._session:
+                self._session = session
+                session.housekeeper.add_poller(lambda: None, self.stop)
+                for _ in range(self.live_events):
+                    session.recorder.backlog.add(
+                        0, Held.CUDA_EVENT, _FIRST_ROUND_EVENTS.bit_length()
+                    )
+
+    def stop(self) -> None:
+        """Let go of every task and event, in bounded time. Harmless a second time."""
+        poller, self._poller = self._poller, None
+        if poller is not None and self.pid == os.getpid():
+            poller.stop(_STOP_LIMIT_S)
+            self._give_up()
+
+    def line(self, ordinal: int, find_error: Callable[[], BaseException | None]) -> Line:
+        device = self._devices.get(ordinal)
+        if device is None:
+            device = Device(self._driver, ordinal, self._count_events)
+            device = self._devices.setdefault(ordinal, device)
+        return Line(device, find_error)
+
+    def begin(
+        self,
+        line: Line,
+        stream: int,
+        recorder: Recorder | None,
+        operations: list[Operation],
+        on_end: Callable[[Outcome], None] | None = None,
+    ) -> Task | None:
+        """Call it just before the library. None during a graph's capture, when nothing runs."""
+        enqueued_ns = monotonic_ns()
+        start = line.device.mark(stream)
+        if not start:
+            return None
+        task = Task(line, recorder, operations, enqueued_ns, start, on_end=on_end)
+        with self._lock:
+            line.tasks.append(task)
+            self._lines[line] = None
+            self._tasks += 1
+        if (poller := self._poller) is not None:
+            poller.wake()
+        return task
+
+    def add(self, task: Task, operation: Operation) -> None:
+        """One more member of a batch. It starts and ends with the others."""
+        with self._lock:
+            task.operations.append(operation)
+            if task.recorder is not None and task.is_over:
+                task.recorder.finish(operation, State.UNKNOWN)
+            elif task.recorder is not None and task.started_ns:
+                task.recorder.start(operation, task.started_ns)
+
+    def mark_gate(self, task: Task, stream: int) -> None:
+        """Call it before a stream is made to wait for a task that runs on another."""
+        self._mark(task, "gate", stream)
+
+    def mark_end(self, task: Task, stream: int) -> None:
+        """Call it when the stream's next work comes after the task."""
+        self._mark(task, "end", stream)
+
+    def _mark(self, task: Task, name: str, stream: int) -> None:
+        if task.is_over or task.end:
+            return
+        device = task.line.device
+        event = device.mark(stream)
+        with self._lock:
+            if not task.is_released and not task.end and not getattr(task, name):
+                setattr(task, name, event)
+                return
+        device.give_back(event)
+
+    def end(self, task: Task, outcome: Outcome) -> None:
+        """Record a task's end. Only the first call counts; a poll takes its events back."""
+        state, error, finished_ns, late = outcome
+        if state == State.COMPLETED and task.doom is not None:
+            state, error = State.FAILED, task.doom
+        with self._lock:
+            if task.is_over:
+                return
+            task.is_over = True
+        if (recorder := task.recorder) is not None:
+            # Failed and opaque says that the device itself broke, and not the communication.
+            flags = Flag.LATE_END * late | Flag.OPAQUE * isinstance(error, CudaError)
+            for operation in task.operations:
+                if task.started_ns:
+                    operation.started_ns = max(task.started_ns, operation.enqueued_ns)
+                operation.flags = operation.flags & ~Flag.OPAQUE | flags
+                recorder.finish(operation, state, error, finished_ns)
+        on_end, task.on_end, task.probe = task.on_end, None, None
+        if on_end is not None:
+            on_end(Outcome(state, error))
+
+    def cut_off(self, line: Line, outcome: Outcome) -> None:
+        """End what a communicator still has: it is being aborted or was destroyed."""
+        for task in self._tasks_of(line):
+            self.end(task, outcome)
+
+    def poll(self) -> float | None:
+        """Read the events. Any thread may. Returns the seconds until it is worth doing again."""
+        if not self._polling.acquire(blocking=False):
+            return _SHORTEST_PAUSE_S
+        try:
+            pauses_s = [self._poll_line(line) for line in list(self._lines)]
+        finally:
+            self._polling.release()
+        return min(pauses_s, default=None)
+
+    def _poll_line(self, line: Line) -> float:
+        try:
+            with self._driver.beside_captures(line.device.context):
+                self._advance(line)
+        except CudaError as error:
+            # Any other error is about our events, and says nothing of the operation.
+            self.cut_off(
+                line, Outcome(State.FAILED if error.is_device_fault else State.UNKNOWN, error)
+            )
+        except Exception as error:
+            self.cut_off(line, Outcome(State.UNKNOWN, error))
+            contain(error)
+        released = self._release_ended(line)
+        if released >= _TASKS_A_POLL:
+            return 0.0
+        if not line.tasks:
+            return _SHORTEST_PAUSE_S
+        first = line.tasks[0]
+        age_s = (monotonic_ns() - max(first.enqueued_ns, first.started_ns, line.free_ns)) * 1e-9
+        shortest_s = _SHORTEST_PROBE_PAUSE_S if first.probe else _SHORTEST_PAUSE_S
+        return min(max(age_s * _PAUSE_SHARE_OF_AGE, shortest_s), _LONGEST_PAUSE_S)
+
+    def _advance(self, line: Line) -> None:
+        tasks = [task for task in self._tasks_of(line, _TASKS_A_POLL) if not task.is_over]
+        if not tasks:
+            return
+        self._driver.wait_until_free(tasks[0].start)
+        ended: list[tuple[Task, Outcome]] = []
+        running = None
+        for position, task in enumerate(tasks):
+            outcome = task.look(line.free_ns) or self._overtaken(task, tasks, position)
+            if outcome is None:
+                running = task if task.started_ns else None
+                break
+            ended.append((task, outcome))
+            # A late end would delay the next one's start. Its own start is the better guess.
+            line.free_ns = (
+                task.started_ns if outcome.late else outcome.finished_ns or monotonic_ns()
+            )
+        # Asked after the events were read, since an error also lets them pass.
+        if (error := line.find_error()) is not None:
+            for task in self._tasks_of(line):
+                task.doom = error
+        for task, outcome in ended:
+            self.end(task, outcome)
+        if running is not None:
+            self._tell_started(running)
+            if running.doom is not None:
+                self.end(running, Outcome(State.FAILED, running.doom))
+
+    def _overtaken(self, task: Task, tasks: list[Task], position: int) -> Outcome | None:
+        """A probe may never answer. But once a later task has ended, so has this one."""
+        if not task.probe or not 0 < task.started_ns < monotonic_ns() - _DOUBT_AFTER_NS:
+            return None
+        for later in tasks[position + 1 :]:
+            if later.end and self._driver.has_passed(later.end):
+                return Outcome(State.COMPLETED, late=True)
+            if (probe := later.probe) and (seen := probe()) and seen.state == State.COMPLETED:
+                return Outcome(State.COMPLETED, late=True)
+        return None
+
+    def _tell_started(self, task: Task) -> None:
+        with self._lock:
+            for operation in task.operations:
+                if task.recorder is not None and operation.state == State.ENQUEUED:
+                    task.recorder.start(operation, task.started_ns)
+
+    def _tasks_of(self, line: Line, most: int | None = None) -> list[Task]:
+        with self._lock:
+            return list(itertools.islice(line.tasks, most))
+
+    def _release_ended(self, line: Line) -> int:
+        device, released = line.device, 0
+        with self._lock:
+            while line.tasks and line.tasks[0].is_over:
+                task = line.tasks.popleft()
+                task.is_released = True
+                if task.ready_ns:
+                    task.start = device.renew_reference(task.start, task.ready_ns)
+                for event in (task.start, task.gate, task.end):
+                    device.give_back(event)
+                released += 1
+            self._tasks -= released
+            if not line.tasks:
+                self._lines.pop(line, None)
+        return released
+
+    @guarded
+    def _wind_up(self) -> None:
+        deadline_s = time.monotonic() + _LAST_CHANCE_S
+        while self.poll() is not None and time.monotonic() < deadline_s:
+            time.sleep(_SHORTEST_PAUSE_S)
+        self._give_up()
+        with self._polling:
+            for line in list(self._lines):
+                self._release_ended(line)
+            for device in list(self._devices.values()):
+                with contextlib.suppress(CudaError):  # they stay counted
+                    device.destroy_kept_events()
+
+    def _give_up(self) -> None:
+        """What has hung stays open in the ring, as evidence. The rest may end unseen."""
+        for line in list(self._lines):
+            tasks = [task for task in self._tasks_of(line) if not task.is_over]
+            moved_ns = max(tasks[0].enqueued_ns, tasks[0].started_ns, line.free_ns) if tasks else 0
+            for task in tasks:
+                if monotonic_ns() - moved_ns > _HUNG_AFTER_NS:
+                    task.recorder = None
+                self.end(task, Outcome(State.UNKNOWN))
+
+    def _count_events(self, change: int) -> None:
+        with self._lock:
+            self.live_events += change
+            if self._session is not None:
+                backlog = self._session.recorder.backlog
+                if change > 0:
+                    doublings = max(self.live_events, _FIRST_ROUND_EVENTS).bit_length()
+                    backlog.add(0, Held.CUDA_EVENT, doublings)
+                else:
+                    backlog.release(0, Held.CUDA_EVENT)

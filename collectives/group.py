@@ -1,0 +1,148 @@
+"""One connected group's life: posting its operations, and closing or aborting it."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from rankwatch.collectives.connecting import Connection
+from rankwatch.collectives.errors import CollectiveError, CollectiveTimeout
+from rankwatch.collectives.handles import Handle, Pending
+from rankwatch.collectives.meetings import Meetings
+from rankwatch.collectives.plans import Plan
+from rankwatch.protocol.vocabulary import Flag, Op
+
+
+class Group:
+    def __init__(self, connection: Connection, timeout_s: float, parent: "Group | None") -> None:
+        self.connection = connection
+        self.timeout_s = timeout_s
+        self._parent = parent
+        self._children: dict[Group, None] = {}
+        self._unfinished: dict[Pending, None] = {}
+        self._reporter = connection.reporter
+        self._meetings = Meetings(
+            connection.store, connection.name, connection.members, connection.reporter
+        )
+        self._posting = threading.RLock()  # the recorder and the backend must see one order
+        self._pid = os.getpid()
+        self._ending = ""
+        if parent is None:
+            atexit.register(self._close_at_exit)
+        else:
+            parent._children[self] = None
+
+    def check_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise CollectiveError("a forked process cannot use its parent's communicator")
+        if self._ending:
+            raise CollectiveError(
+                f"the communicator of group {self.connection.name} {self._ending}"
+            )
+
+    def run(self, plan: Plan, async_op: bool, timeout_s: float) -> Any:
+        deliver = plan.delivery()
+        what = (
+            f"{'_'.join(each.op.word for each in plan.transfers)} on group {self.connection.name}"
+        )
+        with self._posting:
+            self.check_open()
+            self._meetings.give_up()
+            flags = self.connection.backend.flags
+            begun = [self._reporter.begin(call, flags) for call in plan.calls]
+            operations = [operation for operation in begun if operation is not None]
+            pending = Pending(what, self._reporter, operations, timeout_s, self._unfinished)
+            try:
+                self.connection.link.post(plan.transfers, pending)
+            except RuntimeError as error:
+                pending.settle(error)
+        if async_op:
+            return Handle(pending, plan.result, deliver)
+        pending.wait(timeout_s)
+        if deliver is not None:
+            deliver()
+        return plan.result
+
+    def barrier(self, async_op: bool, timeout_s: float) -> Handle | None:
+        self.check_open()
+        if async_op:
+            return self._meetings.post(timeout_s, self._unfinished)
+        self._meetings.meet(timeout_s)
+        return None
+
+    def close(self) -> None:
+        """Wait for what is in flight, and disconnect. What has timed out is cut off."""
+        if self._ending or os.getpid() != self._pid:
+            return
+        try:
+            for child in reversed(list(self._children)):
+                child.close()
+            for pending in list(self._unfinished):
+                if not pending.has_timed_out:
+                    pending.wait(pending.timeout_s)
+        except BaseException:
+            self.abort("was closed")
+            raise
+        if self._unfinished or self._meetings.has_unmet:
+            self.abort("was closed")
+        elif self._claim_ending("is closed"):
+            with self._teardown(linger=True):
+                try:
+                    self.connection.link.close(self.timeout_s)
+                except TimeoutError:
+                    raise CollectiveTimeout(
+                        f"closing group {self.connection.name} timed out after {self.timeout_s:g} s"
+                    ) from None
+
+    def abort(self, ending: str = "was aborted") -> None:
+        if os.getpid() != self._pid or not self._claim_ending(ending):
+            return
+        reason = CollectiveError(f"the communicator of group {self.connection.name} {ending}")
+        unfinished = list(self._unfinished)
+        for pending in unfinished:
+            pending.set_flags(Flag.TIMED_OUT * pending.has_timed_out)
+        for child in reversed(list(self._children)):
+            child.abort(ending)
+        with self._teardown(linger=False):
+            for pending in unfinished:
+                pending.settle(reason)
+            self.connection.link.abort(reason)
+
+    def close_after(self, error: BaseException | None) -> None:
+        """After an error the peers may never come, and waiting for them would hide it."""
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self.abort("was closed")
+
+    def _claim_ending(self, ending: str) -> bool:
+        with self._posting:
+            is_first, self._ending = not self._ending, self._ending or ending
+        return is_first
+
+    @contextlib.contextmanager
+    def _teardown(self, *, linger: bool) -> Iterator[None]:
+        self._meetings.close()
+        try:
+            with self._reporter.timing(Op.DESTROY_GROUP):
+                self._reporter.retire()
+                yield
+        finally:
+            if self._parent is not None:
+                self._parent._children.pop(self, None)
+            else:
+                atexit.unregister(self._close_at_exit)
+                # Rank 0 serves the store, which two other ranks may still need for their own group.
+                needed = linger and len(self.connection.members) > 2
+                self.connection.store.close(self.timeout_s if needed else 0.0)
+
+    def _close_at_exit(self) -> None:
+        """A thread that is inside Gloo when Python ends aborts it, and NCCL would wait for ever."""
+        error = getattr(sys, "last_value", None)
+        if error is not None and (recorder := self._reporter.recorder) is not None:
+            recorder.tell_handling(error)  # before the peers fail because we have left
+        with contextlib.suppress(CollectiveError):
+            self.close_after(error)
