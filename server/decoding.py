@@ -1,9 +1,12 @@
 """Reads stored tables back, and copes with the codes that only a newer agent knows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from rankwatch.protocol.batch import HostState, decode_state
-from rankwatch.protocol.blocks import decode_block
+from rankwatch.protocol.blocks import decode_block, decode_blocks
+from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import EVENT_TIMES, Column, Table, shift_times
 from rankwatch.protocol.vocabulary import (
     FIRST_POINT_TO_POINT,
@@ -46,6 +49,15 @@ def known_ops(events: Table) -> Column:
 def events_of(block: Block) -> Table:
     """A block's events on the server's clock. Only `op` can be an unknown code: it has a band."""
     return shift_times(_with_known_codes(decode_block(block.data)), EVENT_TIMES, block.offset_us)
+
+
+def events_in(blocks: Sequence[Block]) -> Events:
+    """The same for many blocks, end to end, at a fraction of the cost."""
+    events = decode_blocks([block.data for block in blocks])
+    _with_known_codes(events.calls)
+    offsets_us = np.array([block.offset_us for block in blocks], np.int64)
+    counts = np.array([block.events for block in blocks], np.int64)
+    return events.shift_times(np.repeat(offsets_us, counts))
 
 
 def state_of(stream: Stream) -> HostState:

@@ -66,13 +66,14 @@ def upgrade() -> None:
         sa.Column("offset_us", sa.BigInteger, nullable=False),
         sa.Column("first_us", sa.BigInteger, nullable=False),
         sa.Column("last_us", sa.BigInteger, nullable=False),
+        sa.Column("reach", sa.SmallInteger, nullable=False),
         sa.Column("first_rank", sa.Integer, nullable=False),
         sa.Column("last_rank", sa.Integer, nullable=False),
         sa.Column("events", sa.Integer, nullable=False),
         sa.Column("data", sa.LargeBinary, nullable=False),
         sa.UniqueConstraint("job_id", "stream", "number", name="blocks_by_number"),
     )
-    op.create_index("blocks_by_time", "blocks", ["job_id", "last_us", "first_us"])
+    op.create_index("blocks_by_time", "blocks", ["job_id", "reach", "last_us", "first_us"])
     op.create_table(
         "findings",
         sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),

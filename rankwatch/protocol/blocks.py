@@ -2,18 +2,23 @@
 
 import struct
 import zlib
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
 
 import numpy as np
 
-from rankwatch.protocol.tables import CALL, EVENT, Column, Table
+from rankwatch.protocol.columns import CALL_BYTES, OWN_FIELDS, Events, calls_of
+from rankwatch.protocol.tables import CALL, Column, Table
 
 VERSION = 1
 MAX_EVENTS = 65536
-_HEADER = struct.Struct("<BII")  # version, events, distinct calls
-_DELTA_COLUMNS = ("rank", "step", "seq", "enqueued_us")
-_LATER_TIMES = ("started_us", "blocked_us", "finished_us")
-_COLUMN_COUNT = 1 + len(_DELTA_COLUMNS) + len(_LATER_TIMES)
-_CALL_BYTES = np.dtype((np.void, CALL.itemsize))
+_HEADER = struct.Struct("<BII8s")  # version, events, distinct calls, each column's width in bytes
+_DELTAS = slice(1, 5)  # rank, step, seq and enqueued_us
+_ENQUEUED = 4
+_LATER_TIMES = slice(5, 8)
+_ORIGINS_BYTES = 32  # the first event's value in each of the columns of differences
+_UNSIGNED = (np.uint8, np.uint8, np.uint16, np.uint32, np.uint32, *[np.uint64] * 4)  # by width
 
 
 class FormatError(ValueError):
@@ -38,59 +43,107 @@ def inflate(data: bytes, limit_bytes: int, what: str) -> bytes:
     return plain
 
 
-def _calls_of(events: Table) -> Column:
-    """Each event's leading call fields as one opaque value, sharing the table's memory."""
-    return events.view(
-        np.dtype({"names": ["call"], "formats": [_CALL_BYTES], "itemsize": EVENT.itemsize})
-    )["call"]
-
-
 def encode_block(events: Table) -> bytes:
     """Compress 1 to MAX_EVENTS events, keeping their order. Sorted by rank they are smallest."""
-    calls, call_index = np.unique(_calls_of(events), return_inverse=True)
-    columns: list[Column] = [call_index.astype(np.int64)]
-    columns += [np.diff(events[name].astype(np.int64), prepend=0) for name in _DELTA_COLUMNS]
-    for name in _LATER_TIMES:
-        elapsed_us = events[name] - events["enqueued_us"]
-        columns.append(np.where(events[name] == 0, 0, elapsed_us + (elapsed_us >= 0)))
-    signed = np.stack(columns)
-    zigzag = ((signed << 1) ^ (signed >> 63)).astype("<i8")
-    planes = zigzag.view(np.uint8).reshape(_COLUMN_COUNT, len(events), 8).transpose(0, 2, 1)
-    body = zlib.compress(calls.tobytes() + planes.tobytes(), 1)
-    return _HEADER.pack(VERSION, len(events), len(calls)) + body
+    calls, call_index = np.unique(calls_of(events), return_inverse=True)
+    numbers = np.stack([call_index, *(events[name] for name in OWN_FIELDS[1:])], dtype=np.int64)
+    return encode_columns(Events(calls.view(CALL), numbers))
+
+
+def encode_columns(events: Events) -> bytes:
+    """The same, for events that have no more calls than rows."""
+    numbers = events.numbers
+    signed = numbers.copy()
+    signed[_DELTAS, 0] = 0
+    signed[_DELTAS, 1:] -= numbers[_DELTAS, :-1]
+    elapsed_us = numbers[_LATER_TIMES] - numbers[_ENQUEUED]
+    signed[_LATER_TIMES] = (elapsed_us + (elapsed_us >= 0)) * (numbers[_LATER_TIMES] != 0)
+    zigzag = ((signed << 1) ^ (signed >> 63)).astype("<u8")
+    widths = bytes((most.bit_length() + 7) // 8 for most in zigzag.max(axis=1).tolist())
+    planes = zigzag.view(np.uint8).reshape(len(OWN_FIELDS), len(events), 8).transpose(0, 2, 1)
+    parts = [numbers[_DELTAS, 0].astype("<i8").tobytes(), events.calls.tobytes()]
+    parts += [column[:width].tobytes() for column, width in zip(planes, widths, strict=True)]
+    header = _HEADER.pack(VERSION, len(events), len(events.calls), widths)
+    return header + zlib.compress(b"".join(parts), 1)
 
 
 def count_events(block: bytes) -> int:
     """The number of events that a block's header claims, checked against the limit."""
+    return _read_header(block)[0]
+
+
+def _read_header(block: bytes) -> tuple[int, int, bytes]:
     if len(block) < _HEADER.size:
         raise FormatError("a block is shorter than its header")
-    version, count, call_count = _HEADER.unpack_from(block)
+    version, count, call_count, widths = _HEADER.unpack_from(block)
     if version != VERSION:
         raise FormatError(f"block format {version} is unknown to this rankwatch; upgrade it")
     if count > MAX_EVENTS:
         raise TooLargeError(f"a block holds more than {MAX_EVENTS} events")
-    if not 0 < call_count <= count:
+    if not 0 < call_count <= count or max(widths) > 8:
         raise FormatError("a block's header is inconsistent")
-    return int(count)
+    return count, call_count, widths
 
 
 def decode_block(block: bytes) -> Table:
-    count = count_events(block)
-    call_count = _HEADER.unpack_from(block)[2]
-    calls_bytes = call_count * CALL.itemsize
-    expected_bytes = calls_bytes + _COLUMN_COUNT * 8 * count
-    plain = inflate(block[_HEADER.size :], expected_bytes, "a block")
-    if len(plain) != expected_bytes:
-        raise FormatError("a block is shorter than its header says")
-    planes = np.frombuffer(plain, np.uint8, offset=calls_bytes).reshape(_COLUMN_COUNT, 8, count)
-    zigzag = np.ascontiguousarray(planes.transpose(0, 2, 1)).view("<u8")[:, :, 0]
-    call_index, *columns = (zigzag >> 1).astype(np.int64) ^ -(zigzag & 1).astype(np.int64)
-    if call_index.min() < 0 or call_index.max() >= call_count:
+    return decode_blocks([block]).table()
+
+
+def decode_blocks(blocks: Sequence[bytes]) -> Events:
+    """The blocks' events, end to end. Many blocks at once cost far less than one at a time."""
+    if not blocks:
+        return Events(np.zeros(0, CALL), np.zeros((len(OWN_FIELDS), 0), np.int64))
+    headers = [_read_header(block) for block in blocks]
+    counts, call_counts, all_widths = zip(*headers, strict=True)
+    widest = bytes(map(max, zip(*set(all_widths), strict=True)))
+    starts = [0, *accumulate(counts)]
+    planes = np.zeros((sum(widest), starts.pop()), np.uint8)
+    origins, calls = [], []
+    for block, start, (count, call_count, widths) in zip(blocks, starts, headers, strict=True):
+        rows = _rows_of_planes(widths, widest)
+        planes_offset = _ORIGINS_BYTES + call_count * CALL_BYTES.itemsize
+        expected_bytes = planes_offset + len(rows) * count
+        plain = inflate(block[_HEADER.size :], expected_bytes, "a block")
+        if len(plain) != expected_bytes:
+            raise FormatError("a block is shorter than its header says")
+        origins.append(plain[:_ORIGINS_BYTES])
+        calls.append(plain[_ORIGINS_BYTES:planes_offset])
+        own = np.frombuffer(plain, np.uint8, offset=planes_offset)
+        planes[rows, start : start + count] = own.reshape(len(rows), count)
+    numbers = _assemble(planes, widest)
+
+    call_index = numbers[0]
+    if call_index.min() < 0 or (np.maximum.reduceat(call_index, starts) >= call_counts).any():
         raise FormatError("a block refers to a call that it does not hold")
-    events = np.zeros(count, EVENT)
-    _calls_of(events)[:] = np.frombuffer(plain, _CALL_BYTES, call_count)[call_index]
-    for name, deltas in zip(_DELTA_COLUMNS, columns, strict=False):
-        events[name] = np.cumsum(deltas)
-    for name, coded in zip(_LATER_TIMES, columns[len(_DELTA_COLUMNS) :], strict=True):
-        events[name] = np.where(coded == 0, 0, events["enqueued_us"] + coded - (coded > 0))
-    return events
+    call_index += np.repeat(np.cumsum(call_counts) - call_counts, counts)
+    # One running sum serves all blocks, once each starts with the jump from its predecessor's end.
+    deltas = numbers[_DELTAS]
+    jumps = np.frombuffer(b"".join(origins), "<i8").reshape(len(blocks), -1).T.copy()
+    jumps[:, 1:] -= (jumps + np.add.reduceat(deltas, starts, axis=1))[:, :-1]
+    deltas[:, starts] += jumps
+    np.cumsum(deltas, axis=1, out=deltas)
+    for coded in numbers[_LATER_TIMES]:
+        happened = coded != 0
+        coded -= coded > 0
+        coded += numbers[_ENQUEUED]
+        coded *= happened
+    return Events(np.frombuffer(bytearray().join(calls), CALL), numbers)
+
+
+@lru_cache(maxsize=1024)
+def _rows_of_planes(widths: bytes, widest: bytes) -> Column:
+    """Where a block's planes go, among the planes of columns that are `widest` bytes wide."""
+    firsts = zip(accumulate(widest, initial=0), widths, strict=False)
+    return np.array([first + byte for first, width in firsts for byte in range(width)], np.intp)
+
+
+def _assemble(planes: Column, widths: bytes) -> Column:
+    """Signed numbers from their planes. Each is worked on in the narrowest type that holds it."""
+    numbers = np.empty((len(widths), planes.shape[1]), np.int64)
+    for column, end, width in zip(numbers, accumulate(widths), widths, strict=True):
+        zigzag: Column = np.zeros(planes.shape[1], _UNSIGNED[width])
+        for plane in planes[end - width : end][::-1]:
+            zigzag <<= 8
+            zigzag |= plane
+        column[:] = ((zigzag >> 1) ^ -(zigzag & 1)).view(f"i{zigzag.itemsize}")
+    return numbers

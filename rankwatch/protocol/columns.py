@@ -66,6 +66,21 @@ class Events:
     def compress(self, mask: Column) -> "Events":
         return self if mask.all() else self.take(np.flatnonzero(mask))
 
+    def compacted(self) -> "Events":
+        """Without the calls that no event refers to."""
+        used = np.zeros(len(self.calls), bool)
+        used[self.numbers[0]] = True
+        numbers = self.numbers.copy()
+        numbers[0] = (np.cumsum(used) - 1).take(self.numbers[0])
+        return Events(self.calls.compress(used), numbers)
+
+    def shift_times(self, offset_us: int | Column) -> "Events":
+        """Move to another clock, in place. Times that are 0 stay 0."""
+        for name in EVENT_TIMES:
+            column = self[name]
+            column += offset_us if column.all() else (column != 0) * offset_us
+        return self
+
     def table(self) -> Table:
         table = np.empty(len(self), EVENT)
         calls_of(table)[:] = self.calls.view(CALL_BYTES).take(self.numbers[0])

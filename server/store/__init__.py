@@ -1,6 +1,11 @@
 """The database, on SQLite or PostgreSQL. Nothing outside this package knows SQL."""
 
-from rankwatch.server.store.errors import ConflictError, OpenError, UnavailableError
+from rankwatch.server.store.errors import (
+    ConflictError,
+    OpenError,
+    SupersededError,
+    UnavailableError,
+)
 from rankwatch.server.store.reader import Reader
 from rankwatch.server.store.rows import Block, Job, Receipt, StoredFact, Stream, Transition
 from rankwatch.server.store.store import Store
@@ -15,6 +20,7 @@ __all__ = [
     "Store",
     "StoredFact",
     "Stream",
+    "SupersededError",
     "Transition",
     "UnavailableError",
 ]

@@ -95,23 +95,35 @@ class Database:
 
     @contextmanager
     def _connect(self) -> Iterator[sa.Connection]:
-        try:
-            with self._engine.connect() as connection:
-                yield connection
-        except sa.exc.IntegrityError:
-            raise  # a fault of ours, which waiting does not cure
-        except sa.exc.DBAPIError as error:
-            reason = str(error.orig).strip().partition("\n")[0]
-            raise UnavailableError(" ".join(reason.split())) from None
-        except sa.exc.TimeoutError:
-            raise UnavailableError("all connections are busy") from None
+        with translating_errors(), self._engine.connect() as connection:
+            yield connection
+
+    def connect_apart(self) -> sa.Connection:
+        """A connection without transactions, which the caller keeps and must invalidate."""
+        with translating_errors():
+            return self._engine.connect().execution_options(isolation_level="AUTOCOMMIT")
 
     def close(self) -> None:
         self._engine.dispose()
 
 
+@contextmanager
+def translating_errors() -> Iterator[None]:
+    try:
+        yield
+    except sa.exc.IntegrityError:
+        raise  # a fault of ours, which waiting does not cure
+    except sa.exc.DBAPIError as error:
+        reason = str(error.orig).strip().partition("\n")[0]
+        raise UnavailableError(" ".join(reason.split())) from None
+    except sa.exc.TimeoutError:
+        raise UnavailableError("all connections are busy") from None
+
+
 def _configure_sqlite(connection: sqlite3.Connection, record: object) -> None:
     with closing(connection.cursor()) as cursor:
+        if cursor.execute("PRAGMA page_count").fetchone() == (0,):  # only a new file can choose
+            cursor.execute("PRAGMA auto_vacuum = INCREMENTAL")
         cursor.execute("PRAGMA foreign_keys = ON")
         cursor.execute("PRAGMA synchronous = NORMAL")  # a commit outlives the process, with no sync
 

@@ -11,3 +11,7 @@ class UnavailableError(Exception):
 
 class ConflictError(Exception):
     """A batch contradicts what its stream said before."""
+
+
+class SupersededError(Exception):
+    """Another server has taken over monitoring the job, or the job has been deleted."""

@@ -14,7 +14,7 @@ from rankwatch.server.store.attempts import ranks_in
 from rankwatch.server.store.database import upsert
 from rankwatch.server.store.errors import ConflictError
 from rankwatch.server.store.rows import Job, Receipt
-from rankwatch.server.store.schema import blocks, facts, jobs, streams
+from rankwatch.server.store.schema import REACH_BITS, blocks, facts, jobs, streams
 
 # Built once: building a statement costs more than running it.
 _THE_JOB = jobs.c.id == sa.bindparam("the_job")
@@ -144,6 +144,7 @@ def _write_blocks(
             "offset_us": offset_us,
             "first_us": block.first_us + offset_us,
             "last_us": block.last_us + offset_us,
+            "reach": (block.last_us - block.first_us >> REACH_BITS).bit_length(),
             "first_rank": block.first_rank,
             "last_rank": block.last_rank,
             "events": block.events,

@@ -7,6 +7,7 @@ microseconds on the server's clock, unless they are marked "as sent".
 import sqlalchemy as sa
 
 metadata = sa.MetaData()
+REACH_BITS = 21
 
 # One row an attempt.
 jobs = sa.Table(
@@ -77,12 +78,14 @@ blocks = sa.Table(
     sa.Column("offset_us", sa.BigInteger, nullable=False),
     sa.Column("first_us", sa.BigInteger, nullable=False),
     sa.Column("last_us", sa.BigInteger, nullable=False),
+    # The block spans less than 2 ** (REACH_BITS + reach) us, which bounds a search by time.
+    sa.Column("reach", sa.SmallInteger, nullable=False),
     sa.Column("first_rank", sa.Integer, nullable=False),
     sa.Column("last_rank", sa.Integer, nullable=False),
     sa.Column("events", sa.Integer, nullable=False),
     sa.Column("data", sa.LargeBinary, nullable=False),  # as sent
     sa.UniqueConstraint("job_id", "stream", "number", name="blocks_by_number"),
-    sa.Index("blocks_by_time", "job_id", "last_us", "first_us"),
+    sa.Index("blocks_by_time", "job_id", "reach", "last_us", "first_us"),
 )
 
 findings = sa.Table(

@@ -35,7 +35,7 @@ def write_verdict(
     row = connection.execute(update.where(jobs.c.id == job_id).returning(jobs)).first()
     if row is None:
         return None, []
-    job = Job(*row)
+    job = Job(**row._mapping)
     changed = {
         place: record
         for place, record in enumerate(verdict.records)

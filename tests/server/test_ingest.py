@@ -84,8 +84,8 @@ BAD = {
     "long site": (413, "text", having(facts=[Site(1, "s" * 5000)])),
     "deep stack": (413, "frames", having(facts=[Stack(0, 1, "inside", ["f"] * 2000)])),
     "phase": (400, "phase", having(facts=[Connection(0, 1, "dance", "started", 1)])),
-    "block": (400, "zlib", extra_block(struct.pack("<BII", 1, 5, 1) + b"rubbish")),
-    "many events": (413, "events", extra_block(struct.pack("<BII", 1, 65536, 1), 9)),
+    "block": (400, "zlib", extra_block(struct.pack("<BII8x", 1, 5, 1) + b"rubbish")),
+    "many events": (413, "events", extra_block(struct.pack("<BII8x", 1, 65536, 1), 9)),
 }
 
 

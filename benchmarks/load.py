@@ -1,0 +1,118 @@
+"""Sends a simulated job to a running server, in real time and in the real wire format.
+
+    python benchmarks/load.py [--server URL] [--job NAME] [--ranks 1024] [--seconds 30]
+                              [--stall-at SECOND] [--straggler RANK]
+
+Each host has a connection of its own, and sends a batch again until it is acknowledged.
+"""
+
+import argparse
+import asyncio
+import os
+import random
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import uvloop
+from cluster import BOOT_US, Cluster, Report
+
+from rankwatch.protocol.batch import Batch, Clock, encode_batch
+from rankwatch.protocol.endpoint import DEFAULT_SERVER, INGEST_PATH
+
+_PATIENCE_S = 30.0  # after the last batch was due
+_RETRY_S = 0.5
+
+
+@dataclass
+class Sent:
+    began_s: float = field(default_factory=time.monotonic)  # when the hosts' clocks read BOOT_US
+    events: int = 0  # acknowledged
+    retries: int = 0
+    delays_s: list[float] = field(default_factory=list)  # from due to acknowledged
+
+    def moment_s(self, host_us: int) -> float:
+        return self.began_s + (host_us - BOOT_US) / 1e6
+
+
+async def send(server: str, reports: Iterable[Report], sent: Sent) -> None:
+    """Raises TimeoutError if the server does not take everything."""
+    queues: dict[str, asyncio.Queue[Report | None]] = {}
+    hosts = []
+    for report in reports:
+        early_s = sent.moment_s(report.due_us) - time.monotonic()
+        await asyncio.sleep(early_s if early_s > 0.002 else 0)
+        if (queue := queues.get(report.origin.stream)) is None:
+            queue = queues[report.origin.stream] = asyncio.Queue()
+            hosts.append(asyncio.create_task(_be_host(server, queue, sent)))
+        queue.put_nowait(report)
+    for queue in queues.values():
+        queue.put_nowait(None)
+    await asyncio.wait_for(asyncio.gather(*hosts), _PATIENCE_S)
+
+
+async def _be_host(server: str, queue: asyncio.Queue[Report | None], sent: Sent) -> None:
+    url = urlsplit(server)
+    head = f"POST {INGEST_PATH} HTTP/1.1\r\nHost: {url.netloc}\r\n"
+    if token := os.environ.get("RANKWATCH_TOKEN"):
+        head += f"Authorization: Bearer {token}\r\n"
+    writer = None
+    report = await queue.get()
+    while report is not None:
+        try:
+            if writer is None:
+                reader, writer = await asyncio.open_connection(url.hostname, url.port)
+            body = _encode(report, sent)
+            writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+            status, answer = await _read_answer(reader)
+        except (OSError, asyncio.IncompleteReadError):
+            status, writer = 503, None
+        if status == 200:
+            sent.events += report.events
+            sent.delays_s.append(time.monotonic() - sent.moment_s(report.due_us))
+            report = await queue.get()
+        elif status == 503:
+            sent.retries += 1
+            await asyncio.sleep(_RETRY_S * random.uniform(1, 2))
+        else:
+            raise RuntimeError(f"the server answered {status}: {answer.decode()}")
+    if writer is not None:
+        writer.close()
+
+
+def _encode(report: Report, sent: Sent) -> bytes:
+    now_us = BOOT_US + round((time.monotonic() - sent.began_s) * 1e6)
+    clock = Clock(report.taken_us, max(now_us, report.taken_us), time.time_ns() // 1000)
+    return encode_batch(Batch(report.origin, clock, report.state, report.facts, report.blocks))
+
+
+async def _read_answer(reader: asyncio.StreamReader) -> tuple[int, bytes]:
+    head = (await reader.readuntil(b"\r\n\r\n")).lower()
+    length = int(head.partition(b"content-length:")[2].partition(b"\r")[0])
+    return int(head.split(maxsplit=2)[1]), await reader.readexactly(length)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--server", default=DEFAULT_SERVER)
+    parser.add_argument("--job", default="load")
+    parser.add_argument("--ranks", type=int, default=1024)
+    parser.add_argument("--seconds", type=int, default=30)
+    parser.add_argument("--stall-at", type=int, metavar="SECOND")
+    parser.add_argument("--straggler", type=int, metavar="RANK")
+    args = parser.parse_args()
+    try:
+        cluster = Cluster(args.job, args.ranks, stall_step=args.stall_at, straggler=args.straggler)
+    except ValueError as error:
+        parser.error(str(error))
+    sent = Sent()
+    uvloop.run(send(args.server, cluster.reports(args.seconds), sent))
+    print(
+        f"{sent.events} events were acknowledged, after {sent.retries} retries; "
+        f"the slowest batch took {max(sent.delays_s):.2f} s"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""Decides which server monitors a job: the one that holds its lock.
+
+A lock can be lost unnoticed, so each claim also raises the job's term, and whatever a monitor
+writes is conditional on its term.
+"""
+
+import contextlib
+import fcntl
+import time
+from collections.abc import Sequence
+from typing import IO
+
+import sqlalchemy as sa
+
+from rankwatch.server.store.database import Database, translating_errors
+from rankwatch.server.store.errors import SupersededError, UnavailableError
+from rankwatch.server.store.rows import Job
+from rankwatch.server.store.schema import jobs
+
+_LOCK_SPACE = 0x72776D6E
+_LEASE_S = 6  # PostgreSQL frees the locks of a server that is frozen or cut off for this long
+_RENEW_S = 1.0
+_FIRST_WITH_LEASES = (14,)
+# A lock's second key is 32 bits wide.
+_KEYS = "FROM unnest(CAST(:ids AS bigint[])) AS id"
+_KEY = f"{_LOCK_SPACE}, CAST(id % 2147483648 AS integer)"
+_LOCK = sa.text(f"SELECT id {_KEYS} WHERE pg_try_advisory_lock({_KEY})")
+_UNLOCK = sa.text(f"SELECT pg_advisory_unlock({_KEY}) {_KEYS}")
+
+
+def hold_term(connection: sa.Connection, job: Job) -> None:
+    """Keep the job's term from changing until this transaction ends. Raises SupersededError."""
+    query = sa.select(jobs.c.term).where(jobs.c.id == job.id).with_for_update(key_share=True)
+    if connection.scalar(query) != job.term:
+        raise SupersededError(f"this server no longer monitors {job.name}")
+
+
+class _SessionLocks:
+    """PostgreSQL's advisory locks, on a connection of their own."""
+
+    def __init__(self, database: Database) -> None:
+        self._connection = database.connect_apart()
+        if (self._connection.dialect.server_version_info or ()) >= _FIRST_WITH_LEASES:
+            self._run(sa.text(f"SET idle_session_timeout = '{_LEASE_S}s'"), [])
+
+    def acquire(self, job_ids: Sequence[int]) -> list[int]:
+        return self._run(_LOCK, job_ids)
+
+    def release(self, job_ids: Sequence[int]) -> None:
+        self._run(_UNLOCK, job_ids)
+
+    def close(self) -> None:
+        with contextlib.suppress(UnavailableError), translating_errors():
+            self._connection.invalidate()
+            self._connection.close()
+
+    def _run(self, statement: sa.TextClause, job_ids: Sequence[int]) -> list[int]:
+        with translating_errors():
+            result = self._connection.execute(statement, {"ids": list(job_ids)})
+            return list(result.scalars()) if result.returns_rows else []
+
+
+class _FileLock:
+    """Of the servers that share a SQLite file, one monitors all jobs."""
+
+    def __init__(self, database: Database) -> None:
+        try:
+            self._file: IO[bytes] = open(f"{database.name}-monitor", "ab")  # noqa: SIM115
+        except OSError as error:
+            raise UnavailableError(f"{error.filename}: {error.strerror}") from None
+
+    def acquire(self, job_ids: Sequence[int]) -> list[int]:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return []
+        except OSError:  # the file system has no such locks; terms still keep verdicts whole
+            pass
+        return list(job_ids)
+
+    def release(self, job_ids: Sequence[int]) -> None:
+        pass
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Claims:
+    """The jobs whose locks this server holds. Only the monitor's thread uses it."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._locks: _SessionLocks | _FileLock | None = None
+        self._held: set[int] = set()
+        self._renewed_s = 0.0
+
+    def hold(self, job_ids: set[int]) -> set[int]:
+        """Those of these jobs that are ours, after trying for each. All others are let go.
+
+        Call it at least every few seconds. Raises UnavailableError, and then none is ours.
+        """
+        try:
+            if self._locks is None:
+                kind = _FileLock if self._database.is_sqlite else _SessionLocks
+                self._locks = kind(self._database)
+            if unwanted := self._held - job_ids:
+                self._locks.release(sorted(unwanted))
+                self._held -= unwanted
+            wanted = job_ids - self._held
+            if wanted or time.monotonic() - self._renewed_s >= _RENEW_S:
+                self._held.update(self._locks.acquire(sorted(wanted)))
+                self._renewed_s = time.monotonic()
+        except UnavailableError:
+            self.close()
+            raise
+        return set(self._held)
+
+    def begin_term(self, job_id: int) -> Job:
+        """Shut out the job's earlier monitors. Raises SupersededError if it has been deleted."""
+        update = jobs.update().values(term=jobs.c.term + 1).where(jobs.c.id == job_id)
+        with self._database.writing() as connection:
+            row = connection.execute(update.returning(jobs)).first()
+        if row is None:
+            raise SupersededError("the job has been deleted")
+        return Job(**row._mapping)
+
+    def close(self) -> None:
+        if self._locks is not None:
+            self._locks.close()
+        self._locks, self._held = None, set()
