@@ -1,5 +1,6 @@
 """Collectives for NumPy and CuPy arrays, which rankwatch sees as it sees PyTorch's."""
 
+from rankwatch.collectives import carrier, cpu_barrier
 from rankwatch.collectives.communicator import Communicator, init
 from rankwatch.collectives.errors import BarrierTimeout, CollectiveError, CollectiveTimeout
 from rankwatch.collectives.handles import Handle
@@ -10,5 +11,7 @@ __all__ = [
     "CollectiveTimeout",
     "Communicator",
     "Handle",
+    "carrier",
+    "cpu_barrier",
     "init",
 ]

@@ -60,6 +60,7 @@ class Hub:
         self._values: dict[str, str] = {}
         self._readers: dict[tuple[_Guest, int], str] = {}
         self._meetings: dict[tuple[str, str], _Meeting] = {}
+        self._cancelled: dict[str, str] = {}  # the first reason, by a barrier's name
         self._alone = threading.Event()
         self._stop_signal, self._stop_switch = socket.socketpair()
         self._selector = selectors.DefaultSelector()
@@ -138,10 +139,18 @@ class Hub:
             _reply(guest, number, value=self._values[request["key"]])
         elif verb == "get":
             self._readers[guest, number] = request["key"]
+        elif verb == "meet" and request["name"] in self._cancelled:
+            _reply(guest, number, error=self._cancelled[request["name"]])
         elif verb == "meet":
             self._arrive(guest, number, (request["name"], request["members"]))
         elif verb == "withdraw":
             self._withdraw(guest, number)
+        elif verb == "cancel":
+            reason = self._cancelled.setdefault(request["name"], request["reason"])
+            for key in [key for key in self._meetings if key[0] == request["name"]]:
+                for arrival in self._meetings.pop(key).present.values():
+                    _reply(arrival.guest, arrival.request, error=reason)
+            _reply(guest, number)
 
     def _greet(self, guest: _Guest, request: Message) -> None:
         if request["ticket"] != self.ticket:

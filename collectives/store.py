@@ -84,6 +84,11 @@ class Store:
             waited_s = round(time.monotonic() - began_s, 1)
             raise BarrierTimeout(reply["absent"], min(timeout_s, waited_s))
 
+    def cancel(self, name: str, reason: str) -> None:
+        """Make this barrier raise CollectiveError on every rank, from now on. It never raises."""
+        with contextlib.suppress(CollectiveError):
+            self._request(_GRACE_S, verb="cancel", name=name, reason=reason)
+
     def close(self, linger_s: float = 0.0) -> None:
         """Free the sockets and threads. Rank 0 first serves those still here, for `linger_s`."""
         if self._closed or os.getpid() != self._pid:  # a forked child shares the sockets

@@ -1,0 +1,43 @@
+"""What the CPU barrier's functions and a carrier share: a process's one line to the other ranks."""
+
+import functools
+
+from rankwatch.collectives.meetings import Meetings
+from rankwatch.collectives.placement import Placement
+from rankwatch.collectives.reporting import Reporter
+from rankwatch.collectives.store import Store
+from rankwatch.protocol.vocabulary import Op
+
+
+class Context:
+    current: "Context | None" = None
+    _opened = 0  # only successes count, so that all ranks agree
+
+    def __init__(self, placement: Placement, timeout_s: float) -> None:
+        """Meet the other ranks, and become the current context."""
+        name = numbered("cpu_barrier", Context._opened + 1)
+        self.timeout_s = timeout_s
+        self._reporter = _reporter_of_all_attempts(placement, name)
+        with self._reporter.timing(Op.RENDEZVOUS):
+            self.store = Store(placement, timeout_s, "cpu_barrier")
+        self.barrier = Meetings(self.store, name, list(range(placement.world_size)), self._reporter)
+        Context._opened += 1
+        Context.current = self
+
+    def release(self) -> None:
+        if Context.current is self:
+            Context.current = None
+            self.barrier.close()
+            with self._reporter.timing(Op.DESTROY_GROUP):
+                self._reporter.retire()
+                self.store.close()
+
+
+def numbered(name: str, number: int) -> str:
+    """A recorded group's name is never used twice."""
+    return name if number == 1 else f"{name}@{number}"
+
+
+@functools.lru_cache(maxsize=1)
+def _reporter_of_all_attempts(placement: Placement, name: str) -> Reporter:
+    return Reporter(placement, name, list(range(placement.world_size)), "tcp", 0.0)
