@@ -1,10 +1,11 @@
 """Reads stored tables back, and copes with the codes that only a newer agent knows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from rankwatch.protocol.batch import HostState, decode_state
+from rankwatch.protocol.batch import HostState, decode_state, join_states
 from rankwatch.protocol.blocks import decode_block, decode_blocks
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import EVENT_TIMES, Column, Table, shift_times
@@ -48,13 +49,13 @@ def known_ops(events: Table) -> Column:
 
 def events_of(block: Block) -> Table:
     """A block's events on the server's clock. Only `op` can be an unknown code: it has a band."""
-    return shift_times(_with_known_codes(decode_block(block.data)), EVENT_TIMES, block.offset_us)
+    return shift_times(with_known_codes(decode_block(block.data)), EVENT_TIMES, block.offset_us)
 
 
 def events_in(blocks: Sequence[Block]) -> Events:
     """The same for many blocks, end to end, at a fraction of the cost."""
     events = decode_blocks([block.data for block in blocks])
-    _with_known_codes(events.calls)
+    with_known_codes(events.calls)
     offsets_us = np.array([block.offset_us for block in blocks], np.int64)
     counts = np.array([block.events for block in blocks], np.int64)
     return events.shift_times(np.repeat(offsets_us, counts))
@@ -68,23 +69,41 @@ def state_of(stream: Stream) -> HostState:
     return HostState(
         pulses=pulses,
         lanes=state.lanes[state.lanes["kind"] <= max(LaneKind)],
-        open=_with_known_codes(state.open.copy()),
+        open=with_known_codes(state.open.copy()),
         backlog=state.backlog[np.isin(state.backlog["kind"], list(Held))],
     )
 
 
-def judgeable(events: Table) -> Table:
+def judgeable_states(streams: Sequence[Stream]) -> list[HostState]:
+    """Their states, with no unknown code. Few have one, so that is first asked of all at once."""
+    states = [decode_state(stream.state) for stream in streams]
+    whole = join_states(states)
+    columns = [(whole.open[name], table) for name, table in _EVENT_CODES.items()]
+    columns += [(whole.open["op"], _OPS), (whole.pulses["activity"], _ACTIVITIES)]
+    if (
+        all(np.array_equal(table.take(codes), codes) for codes, table in columns)
+        and (whole.lanes["kind"] <= max(LaneKind)).all()
+        and np.isin(whole.backlog["kind"], list(Held)).all()
+    ):
+        return states
+    return [
+        replace(state, open=judgeable(Events.of(state.open)).table())
+        for state in map(state_of, streams)
+    ]
+
+
+def judgeable(events: Events) -> Events:
     """An unknown collective is `other`. Other unknown events would pass for one, so they go."""
-    ops = known_ops(events)
-    if np.array_equal(ops, events["op"]):
+    ops = known_ops(events.calls)
+    if np.array_equal(ops, events.calls["op"]):
         return events
-    kept = (ops != Op.OTHER) | (events["op"] < FIRST_POINT_TO_POINT)
-    judged: Table = events[kept]
-    judged["op"] = ops[kept]
-    return judged
+    kept = (ops != Op.OTHER) | (events.calls["op"] < FIRST_POINT_TO_POINT)
+    calls = events.calls.copy()
+    calls["op"] = ops
+    return Events(calls, events.numbers).compress(kept.take(events["call"]))
 
 
-def _with_known_codes(events: Table) -> Table:
+def with_known_codes(events: Table) -> Table:
     for name, translation in _EVENT_CODES.items():
         events[name] = translation.take(events[name])
     return events

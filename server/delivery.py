@@ -1,16 +1,37 @@
-"""Turns a request's body into a checked delivery, with what the store indexes it by."""
+"""Turns requests' bodies into checked deliveries, with what the store indexes them by.
 
+A batch's tables are too small for NumPy to pay, so those of one job's batches are checked together.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, islice
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from rankwatch.protocol import validation
-from rankwatch.protocol.batch import MAX_BATCH_EVENTS, Clock, Origin, decode_state, split_batch
-from rankwatch.protocol.blocks import FormatError, TooLargeError, count_events, decode_block
-from rankwatch.protocol.facts import FACT_TYPES, Ending, Fact, Process
-from rankwatch.protocol.tables import LOSS_REASONS
+from rankwatch.protocol.batch import (
+    MAX_BATCH_EVENTS,
+    Clock,
+    HostState,
+    Origin,
+    decode_state,
+    join_states,
+    split_batch,
+)
+from rankwatch.protocol.blocks import FormatError, TooLargeError, count_events, decode_blocks
+from rankwatch.protocol.columns import Events
+from rankwatch.protocol.facts import FACT_TYPES, Ending, Fact, Group, Process
+from rankwatch.protocol.names import count_ranks
+from rankwatch.protocol.tables import EVENT, LOSS_REASONS
 
 MAX_BATCH_FACTS = 100_000
+MAX_BATCH_MEMBERS = 1 << 22  # summed over its groups
+MAX_HEADING_VALUES = 1 << 20
+_FARTHEST_AHEAD_US = 86_400_000_000
+_NOTHING_DROPPED = dict.fromkeys(LOSS_REASONS.values(), 0)
 
 
 class _Heading(msgspec.Struct):
@@ -27,8 +48,7 @@ _FACT_LISTS = {
 }
 
 
-@dataclass(frozen=True)
-class SentBlock:
+class SentBlock(NamedTuple):
     number: int
     data: bytes
     events: int
@@ -38,7 +58,7 @@ class SentBlock:
     last_rank: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Delivery:
     """A valid batch. Times are as sent."""
 
@@ -54,49 +74,117 @@ class Delivery:
 
     @property
     def first_start_us(self) -> int | None:
-        starts = (fact.started_us for fact in self.facts if isinstance(fact, Process))
-        return min(filter(None, starts), default=None)
+        return self._earliest([fact.started_us for fact in self.facts if isinstance(fact, Process)])
 
     @property
     def first_exit_us(self) -> int | None:
-        exits = (fact.exited_us for fact in self.facts if isinstance(fact, Ending))
-        return min(filter(None, exits), default=None)
+        return self._earliest([fact.exited_us for fact in self.facts if isinstance(fact, Ending)])
+
+    @staticmethod
+    def _earliest(times_us: list[int]) -> int | None:
+        return min(filter(None, times_us), default=None) if times_us else None
+
+
+class Unpacked(NamedTuple):
+    """A batch whose heading is valid, and whose tables and blocks have yet to be checked."""
+
+    origin: Origin
+    clock: Clock
+    behind: bool
+    facts: list[Fact]
+    encoded_state: bytes
+    state: HostState
+    blocks: list[tuple[int, bytes, int]]  # number, data, events
+    expanded_bytes: int
 
 
 def read_delivery(body: bytes) -> Delivery:
     """Raises FormatError, or its kind TooLargeError, if any part of the batch is wrong."""
+    return check_together([unpack(body)])[0][0]
+
+
+def unpack(body: bytes) -> Unpacked:
     heading_json, encoded_state, numbered_blocks = split_batch(body)
     heading, facts = _read_heading(heading_json)
     validation.check_origin(heading.origin)
     validation.check_clock(heading.clock)
-    world_size = heading.origin.world_size
-    for fact in facts:
-        validation.check_fact(fact, world_size)
+    if facts:
+        facts = _checked(facts, heading.origin.world_size)
     state = decode_state(encoded_state)
-    validation.check_state(state, world_size)
-    if sum(count_events(data) for _, data in numbered_blocks) > MAX_BATCH_EVENTS:
-        raise TooLargeError(f"a batch holds more than {MAX_BATCH_EVENTS} events")
-    blocks: dict[int, SentBlock] = {}
+    blocks: dict[int, tuple[int, bytes, int]] = {}
+    events = 0
     for number, data in numbered_blocks:
-        blocks.setdefault(number, _read_block(number, data, world_size))
-    pulses = state.pulses
-    joined = set(pulses["rank"][pulses["joined"] != 0].tolist())
-    joined.update(fact.rank for fact in facts if isinstance(fact, Process) and fact.joined)
-    first_open_us = int(state.open["enqueued_us"].min(initial=heading.clock.taken_us))
-    return Delivery(
-        origin=heading.origin,
-        clock=heading.clock,
-        behind=heading.behind,
-        state=encoded_state,
-        facts=list({(type(fact), fact.key): fact for fact in facts}.values()),
-        blocks=list(blocks.values()),
-        joined_ranks=frozenset(joined),
-        dropped={reason: sum(pulses[name].tolist()) for name, reason in LOSS_REASONS.items()},
-        first_event_us=min([first_open_us, *(block.first_us for block in blocks.values())]),
+        count = count_events(data)
+        blocks.setdefault(number, (number, data, count))
+        events += count
+    if events > MAX_BATCH_EVENTS:
+        raise TooLargeError(f"a batch holds more than {MAX_BATCH_EVENTS} events")
+    rows = events + len(state.pulses) + len(state.lanes) + len(state.open) + len(state.backlog)
+    return Unpacked(
+        heading.origin,
+        heading.clock,
+        heading.behind,
+        facts,
+        encoded_state,
+        state,
+        list(blocks.values()),
+        len(heading_json) + rows * EVENT.itemsize,
     )
 
 
+def check_together(batches: Sequence[Unpacked]) -> tuple[list[Delivery], Events]:
+    """The deliveries of batches that share a world size, and all their blocks' events in order.
+
+    Raises FormatError if any of them is wrong.
+    """
+    world_size = batches[0].origin.world_size
+    state = join_states([batch.state for batch in batches])
+    pulse_counts = [len(batch.state.pulses) for batch in batches]
+    validation.check_state(state, world_size, np.repeat(np.arange(len(batches)), pulse_counts))
+    sent = [block for batch in batches for block in batch.blocks]
+    events = decode_blocks([data for _, data, _ in sent])
+    validation.check_events(events, world_size)
+
+    blocks = _describe(sent, events)
+    joined_ranks = iter(np.where(state.pulses["joined"], state.pulses["rank"], -1).tolist())
+    open_since_us = iter(state.open["enqueued_us"].tolist())
+    has_losses = any(state.pulses[name].any() for name in LOSS_REASONS)
+    deliveries = []
+    for batch, pulse_count in zip(batches, pulse_counts, strict=True):
+        joined = set(islice(joined_ranks, pulse_count))
+        joined.discard(-1)
+        if batch.facts:
+            joined.update(f.rank for f in batch.facts if isinstance(f, Process) and f.joined)
+        own_blocks = list(islice(blocks, len(batch.blocks)))
+        times_us = [batch.clock.taken_us, *islice(open_since_us, len(batch.state.open))]
+        for block in own_blocks:
+            times_us.append(block.first_us)
+            if block.last_us > batch.clock.sent_us + _FARTHEST_AHEAD_US:
+                raise FormatError("an event is more than a day later than the batch's sent_us")
+        deliveries.append(
+            Delivery(
+                origin=batch.origin,
+                clock=batch.clock,
+                behind=batch.behind,
+                state=batch.encoded_state,
+                facts=batch.facts,
+                blocks=own_blocks,
+                joined_ranks=frozenset(joined),
+                dropped=_dropped(batch.state) if has_losses else _NOTHING_DROPPED,
+                first_event_us=min(times_us),
+            )
+        )
+    return deliveries, events
+
+
+def _dropped(state: HostState) -> dict[str, int]:
+    return {reason: sum(state.pulses[name].tolist()) for name, reason in LOSS_REASONS.items()}
+
+
 def _read_heading(text: bytes) -> tuple[_Heading, list[Fact]]:
+    # Counted before they are decoded, when each costs a byte and not an object.
+    if len(text) > MAX_HEADING_VALUES and text.count(b",") >= MAX_HEADING_VALUES:
+        raise TooLargeError(f"the heading holds more than {MAX_HEADING_VALUES} values")
     facts: list[Fact] = []
     part = "the heading is"
     try:
@@ -107,22 +195,33 @@ def _read_heading(text: bytes) -> tuple[_Heading, list[Fact]]:
                 facts += _FACT_LISTS[kind].decode(listed)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise FormatError(f"{part} not valid: {str(error)[:200]}") from None
-    if len(facts) > MAX_BATCH_FACTS:
-        raise TooLargeError(f"a batch holds more than {MAX_BATCH_FACTS} facts")
     return heading, facts
 
 
-def _read_block(number: int, data: bytes, world_size: int) -> SentBlock:
-    events = decode_block(data)
-    validation.check_events(events, world_size)
+def _checked(facts: list[Fact], world_size: int) -> list[Fact]:
+    if len(facts) > MAX_BATCH_FACTS:
+        raise TooLargeError(f"a batch holds more than {MAX_BATCH_FACTS} facts")
+    members = 0
+    for fact in facts:
+        validation.check_fact(fact, world_size)
+        members += count_ranks(fact.members) if isinstance(fact, Group) else 0
+        if members > MAX_BATCH_MEMBERS:
+            raise TooLargeError(f"a batch's groups have more than {MAX_BATCH_MEMBERS} members")
+    return list({(type(fact), fact.key): fact for fact in facts}.values())
+
+
+def _describe(sent: list[tuple[int, bytes, int]], events: Events) -> Iterator[SentBlock]:
+    if not sent:
+        return iter(())
+    numbers, data, counts = zip(*sent, strict=True)
+    starts = [0, *accumulate(counts[:-1])]
     enqueued_us, finished_us, ranks = events["enqueued_us"], events["finished_us"], events["rank"]
-    last_us = finished_us.max(where=finished_us != 0, initial=enqueued_us.max())
-    return SentBlock(
-        number=number,
-        data=data,
-        events=len(events),
-        first_us=int(enqueued_us.min()),
-        last_us=int(last_us),
-        first_rank=int(ranks.min()),
-        last_rank=int(ranks.max()),
+    if not finished_us.all():
+        finished_us = np.where(finished_us != 0, finished_us, enqueued_us)
+    extents = (
+        np.minimum.reduceat(enqueued_us, starts),
+        np.maximum(*(np.maximum.reduceat(each, starts) for each in (enqueued_us, finished_us))),
+        np.minimum.reduceat(ranks, starts),
+        np.maximum.reduceat(ranks, starts),
     )
+    return map(SentBlock, numbers, data, counts, *(column.tolist() for column in extents))

@@ -8,7 +8,7 @@ _PATIENCE_S = 1.0
 
 
 class Hearing:
-    """The event loop tells it how things go, and the monitor's thread asks."""
+    """Ingest tells it how things go, and the monitor's thread asks."""
 
     def __init__(self) -> None:
         self._interrupted = False
@@ -25,10 +25,10 @@ class Hearing:
         self._beat_s = time.monotonic()
 
     @contextmanager
-    def storing(self) -> Iterator[None]:
+    def storing(self, since_s: float | None = None) -> Iterator[None]:
         """Covers a batch's wait for the database, during which its agent sends nothing newer."""
         key = object()
-        began_s = self._waiting_s[key] = time.monotonic()
+        began_s = self._waiting_s[key] = time.monotonic() if since_s is None else since_s
         try:
             yield
         finally:

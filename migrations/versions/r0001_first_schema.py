@@ -42,6 +42,8 @@ def upgrade() -> None:
         sa.Column("received_us", sa.BigInteger, nullable=False),
         sa.Column("offset_us", sa.BigInteger, nullable=False),
         sa.Column("offset_bound_us", sa.BigInteger, nullable=False),
+        sa.Column("offset_sample_us", sa.BigInteger, nullable=False),
+        sa.Column("last_number", sa.BigInteger),
         sa.Column("behind", sa.Boolean, nullable=False),
         sa.Column("dropped", sa.Text, nullable=False),
         sa.Column("state", sa.LargeBinary, nullable=False),
@@ -73,6 +75,8 @@ def upgrade() -> None:
         sa.Column("data", sa.LargeBinary, nullable=False),
         sa.UniqueConstraint("job_id", "stream", "number", name="blocks_by_number"),
     )
+    if op.get_context().dialect.name == "postgresql":  # they are compressed already
+        op.execute("ALTER TABLE blocks ALTER COLUMN data SET STORAGE EXTERNAL")
     op.create_index("blocks_by_time", "blocks", ["job_id", "reach", "last_us", "first_us"])
     op.create_table(
         "findings",

@@ -3,13 +3,14 @@
 import json
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
 from rankwatch.protocol.blocks import FormatError, inflate
 from rankwatch.protocol.facts import FACT_KINDS, Fact
-from rankwatch.protocol.tables import BACKLOG, EVENT, LANE, PULSE, Table
+from rankwatch.protocol.tables import BACKLOG, EVENT, LANE, PULSE, Table, concatenate
 
 MAGIC = b"RWBATCH"
 VERSION = 1
@@ -17,6 +18,7 @@ MAX_BATCH_BYTES = 16 << 20
 MAX_INFLATED_BYTES = 32 << 20  # for the heading, and for the state
 MAX_BATCH_EVENTS = 1 << 19
 MAX_BATCH_BLOCKS = 1024
+_LONGEST_OVERTAKING_US = 60_000_000
 _PREFIX = struct.Struct("<7sBII")  # magic, version, bytes of heading, bytes of state
 _BLOCK_PREFIX = struct.Struct("<qI")  # number, bytes
 _STATE_COUNTS = struct.Struct("<IIII")
@@ -63,6 +65,21 @@ class Batch:
     behind: bool = False  # more facts or blocks are waiting
 
 
+def join_states(states: Sequence[HostState]) -> HostState:
+    return HostState(
+        concatenate([state.pulses for state in states], PULSE),
+        concatenate([state.lanes for state in states], LANE),
+        concatenate([state.open for state in states], EVENT),
+        concatenate([state.backlog for state in states], BACKLOG),
+    )
+
+
+def is_newer(taken_us: int, known_us: int) -> bool:
+    """Whether a stream's state replaces the known one. No batch is a minute on its way, so a known
+    state that seems that far ahead was wrong, and must not outrank all that follow it."""
+    return not 0 <= known_us - taken_us <= _LONGEST_OVERTAKING_US
+
+
 def encode_state(state: HostState) -> bytes:
     tables = (state.pulses, state.lanes, state.open, state.backlog)
     counts = _STATE_COUNTS.pack(*map(len, tables))
@@ -88,8 +105,8 @@ def encode_batch(batch: Batch) -> bytes:
     for fact in batch.facts:
         facts.setdefault(FACT_KINDS[type(fact)], []).append(asdict(fact))
     document = {
-        "origin": asdict(batch.origin),
-        "clock": asdict(batch.clock),
+        "origin": vars(batch.origin),
+        "clock": vars(batch.clock),
         "behind": batch.behind,
         "facts": facts,
     }

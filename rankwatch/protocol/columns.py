@@ -50,6 +50,19 @@ class Events:
             start, first_call = start + len(part), first_call + len(part.calls)
         return cls(concatenate([part.calls for part in parts], CALL), numbers)
 
+    @classmethod
+    def gather(cls, picks: Sequence[tuple["Events", Column]]) -> "Events":
+        """Some rows of each part, joined. Each number is copied once."""
+        numbers = np.empty((len(OWN_FIELDS), sum(len(rows) for _, rows in picks)), np.int64)
+        start = first_call = 0
+        for part, rows in picks:
+            own = numbers[:, start : start + len(rows)]
+            for source, target in zip(part.numbers, own, strict=True):
+                source.take(rows, out=target, mode="clip")  # the default mode copies twice
+            own[0] += first_call
+            start, first_call = start + len(rows), first_call + len(part.calls)
+        return cls(concatenate([part.calls for part, _ in picks], CALL), numbers)
+
     def __len__(self) -> int:
         return int(self.numbers.shape[1])
 

@@ -53,6 +53,10 @@ def format_ranks(ranks: Iterable[int], *, strides: bool = True) -> str:
     return ",".join(parts)
 
 
+def count_ranks(text: str) -> int:
+    return sum(map(len, parse_ranks(text)))
+
+
 def parse_ranks(text: str) -> list[range]:
     """The ascending runs of `format_ranks`. Raises ValueError for anything else."""
     runs: list[range] = []

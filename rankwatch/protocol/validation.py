@@ -7,14 +7,23 @@ import numpy as np
 
 from rankwatch.protocol.batch import Clock, HostState, Origin
 from rankwatch.protocol.blocks import FormatError, TooLargeError
+from rankwatch.protocol.columns import Events
 from rankwatch.protocol.facts import Fact, Group, RankFact
 from rankwatch.protocol.names import check_job_name, parse_ranks
-from rankwatch.protocol.tables import BACKLOG_TIMES, EVENT_TIMES, LOSS_REASONS, PULSE_TIMES, Table
+from rankwatch.protocol.tables import (
+    BACKLOG_TIMES,
+    EVENT_TIMES,
+    LOSS_REASONS,
+    PULSE_TIMES,
+    Column,
+    Table,
+)
 from rankwatch.protocol.vocabulary import MAX_WORLD_SIZE, NO_PEER
 
 # Sums of a few such numbers cannot overflow, and JavaScript holds each exactly.
 MAX_NUMBER = 1 << 52
 MAX_ID = (1 << 63) - 1
+_MAX_STEP = (1 << 32) - 1
 MAX_NAME_CHARS = 255
 MAX_TEXT_CHARS = 4096
 MAX_ITEMS = 1024
@@ -36,7 +45,9 @@ def check_origin(origin: Origin) -> None:
 
 
 def check_clock(clock: Clock) -> None:
-    _check_value("clock", clock)
+    for name in ("taken_us", "sent_us", "sent_epoch_us"):
+        if abs(getattr(clock, name)) > MAX_NUMBER:
+            raise FormatError(f"{name} must be from {-MAX_NUMBER} to {MAX_NUMBER}")
     if clock.taken_us > clock.sent_us:  # it would outrank every later state of its stream
         raise FormatError("taken_us cannot be later than sent_us")
 
@@ -54,11 +65,12 @@ def check_fact(fact: Fact, world_size: int) -> None:
             raise FormatError(f"a group has rank {last} in a world of {world_size}")
 
 
-def check_state(state: HostState, world_size: int) -> None:
+def check_state(state: HostState, world_size: int, pulse_host: Column | int = 0) -> None:
+    """Several hosts' states can be checked as one, given the number of each pulse's host."""
     pulses, lanes, backlog = state.pulses, state.lanes, state.backlog
     for what, table in (("a pulse", pulses), ("a lane", lanes), ("a backlog", backlog)):
         _check_columns(what, table, ["rank"], 0, world_size - 1)
-    if len(np.unique(pulses["rank"])) < len(pulses):
+    if len(np.unique(pulses["rank"] + pulse_host * world_size)) < len(pulses):
         raise FormatError("a rank has two pulses")
     _check_columns("a pulse", pulses, ["step", "operations", *LOSS_REASONS], 0, MAX_NUMBER)
     _check_columns("a pulse", pulses, PULSE_TIMES, -MAX_NUMBER, MAX_NUMBER)
@@ -72,17 +84,22 @@ def check_state(state: HostState, world_size: int) -> None:
     check_events(state.open, world_size)
 
 
-def check_events(events: Table, world_size: int) -> None:
+def check_events(events: Table | Events, world_size: int) -> None:
+    calls = events.calls if isinstance(events, Events) else events
     _check_columns("an event", events, ["rank"], 0, world_size - 1)
-    _check_columns("an event", events, ["peer"], NO_PEER, world_size - 1)
-    _check_columns("an event", events, ["group", "site"], 0, MAX_ID)
-    _check_columns("an event", events, ["seq", "count", "bytes"], 0, MAX_NUMBER)
+    _check_columns("an event", calls, ["peer"], NO_PEER, world_size - 1)
+    _check_columns("an event", calls, ["group", "site"], 0, MAX_ID)
+    _check_columns("an event", calls, ["count", "bytes"], 0, MAX_NUMBER)
+    _check_columns("an event", events, ["seq"], 0, MAX_NUMBER)
+    _check_columns("an event", events, ["step"], 0, _MAX_STEP)
     _check_columns("an event", events, EVENT_TIMES, -MAX_NUMBER, MAX_NUMBER)
     if not events["enqueued_us"].all():
         raise FormatError("an event has no enqueued_us")
 
 
-def _check_columns(what: str, table: Table, names: Iterable[str], low: int, high: int) -> None:
+def _check_columns(
+    what: str, table: Table | Events, names: Iterable[str], low: int, high: int
+) -> None:
     if len(table):
         for name in names:
             column = table[name]
@@ -103,8 +120,8 @@ def _check_value(name: str, value: object) -> None:
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             _check_value(name, item)
     elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            _check_value(field.name, getattr(value, field.name))
+        for field in value.__dataclass_fields__:
+            _check_value(field, getattr(value, field))
 
 
 def _check_text(name: str, text: str, limit: int) -> None:

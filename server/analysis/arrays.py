@@ -43,6 +43,31 @@ def greatest_by(index: Column, values: Column, size: int) -> Column:
     return greatest
 
 
+def varies_by(index: Column, values: Column, size: int) -> tuple[Column, Column]:
+    """For each index, one of its values, and whether it has others."""
+    sample = np.zeros(size, values.dtype)
+    sample[index] = values
+    return sample, mask_of(index[sample.take(index) != values], size)
+
+
+def medians_by(keys: Column, values: Column) -> tuple[Column, Column]:
+    """The distinct keys in order, and the lower median of each one's values. All are integers,
+    there is at least one, and no key is negative."""
+    low = int(values.min())
+    value_bits = (int(values.max()) - low).bit_length()
+    if value_bits + int(keys.max()).bit_length() < 63:  # one plain sort is many times faster
+        packed = keys << value_bits
+        packed += values - low
+        packed.sort()
+        keys, values = packed >> value_bits, packed
+    else:
+        order = np.lexsort((values, keys))
+        keys, values, value_bits = keys[order], values[order] - low, 63
+    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+    middles = starts + (np.diff(starts, append=len(keys)) - 1) // 2
+    return keys[starts], (values[middles] & (1 << value_bits) - 1) + low
+
+
 def mask_of(index: Column | list[int], size: int) -> Column:
     mask = np.zeros(size, bool)
     mask[index] = True

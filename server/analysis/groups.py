@@ -12,6 +12,7 @@ from rankwatch.server.analysis.arrays import lookup, mask_of
 
 # PyTorch numbers groups in order of creation, so all ranks must mean the same by a number.
 _COUNTED_NAME = re.compile(r"([0-9]{1,9})(@[0-9]+)?")
+_WORTH_A_GUESS = 256
 
 
 class Groups:
@@ -26,6 +27,10 @@ class Groups:
         self.timeouts_us = np.array([fact.timeout_s * 1e6 or np.inf for fact in self.facts])
         self._world_size = world_size
         self._slot_keys = self.slot_group * world_size + self.slot_rank
+        known = np.append(self.slot_rank, 0)
+        first, last = known[self.starts], known[self.starts + self.sizes - 1]
+        self._density = (self.sizes - 1) / np.maximum(last - first, 1)
+        self._intercept = self.starts + 0.5 - first * self._density
         matches = [_COUNTED_NAME.fullmatch(fact.name) for fact in self.facts]
         self.creation_order = np.array([int(match[1]) if match else 0 for match in matches])
         by_name: dict[str, list[int]] = {}
@@ -39,6 +44,19 @@ class Groups:
 
     def slot_of(self, group: Column, rank: Column) -> Column:
         """-1 where the group is unknown or the rank is no member."""
+        if len(group) < _WORTH_A_GUESS or not len(self.sizes):
+            return self._search(group, rank)
+        # Most groups are evenly spaced, so a member's place can be computed, and then checked.
+        guess = rank * self._density.take(group, mode="wrap")
+        guess += self._intercept.take(group, mode="wrap")
+        slot: Column = guess.astype(np.int64)
+        missed = self._slot_keys.take(slot, mode="clip") != group * self._world_size + rank
+        missed |= (rank < 0) | (slot.view(np.uint64) >= len(self._slot_keys))
+        rows = np.flatnonzero(missed)
+        slot[rows] = self._search(group[rows], rank[rows])
+        return slot
+
+    def _search(self, group: Column, rank: Column) -> Column:
         keys = np.where((group >= 0) & (rank >= 0), group * self._world_size + rank, -1)
         return lookup(self._slot_keys, keys)
 

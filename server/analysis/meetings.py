@@ -18,7 +18,7 @@ from rankwatch.protocol.vocabulary import (
     State,
 )
 from rankwatch.server.analysis.arrays import expand, least_by, lookup, runs
-from rankwatch.server.analysis.matching import collective_key
+from rankwatch.server.analysis.lineup import collective_key
 from rankwatch.server.analysis.snapshot import Snapshot
 
 

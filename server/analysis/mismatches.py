@@ -19,7 +19,7 @@ from rankwatch.server.analysis.conflicts import (
 )
 from rankwatch.server.analysis.fates import error_in_flight
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
-from rankwatch.server.analysis.matching import Lineup, are_collectives, sides_of
+from rankwatch.server.analysis.lineup import Lineup, are_collectives, sides_of
 from rankwatch.server.analysis.messages import conflicts_of_messages
 
 _MAX_SIDES = 8

@@ -57,10 +57,11 @@ class Snapshot:
     frontier: Frontier
     open: Table  # and each rank's failures since it last communicated
     open_slot: Column  # -1 while the operation's group is unknown
-    unmatched: Table  # finished collectives that differ, or that some member has yet to report
+    unmatched: Table  # finished calls of the collectives in which one call may differ
     diverged: Sequence[Table] = ()  # each group's first collective that came from differing lines
     messages: Table  # the latest finished sends and receives
     arrivals: Table  # see `arrivals.ARRIVALS`
+    late_sites: Sequence[Table] = ()  # see `arrivals.LATE_SITES`
     backlog: Table = field(default_factory=lambda: np.zeros(0, tables.BACKLOG))
 
     sites: Mapping[int, str] = field(default_factory=dict)

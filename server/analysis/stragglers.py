@@ -5,7 +5,7 @@ import numpy as np
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.server.analysis import evidence, wording
 from rankwatch.server.analysis.arrays import NEVER, distinct, greatest_by, least_by, mask_of, runs
-from rankwatch.server.analysis.arrivals import median_by, typical_lateness_us
+from rankwatch.server.analysis.arrivals import costliest_site, typical_lateness_us
 from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.findings import Finding
 
@@ -28,32 +28,44 @@ def find_stragglers(case: Case) -> list[Fault]:
         and rows["collected"].sum() < _MIN_COLLECTIONS
     ):
         return []
-    blocked_us = np.bincount(
-        rows["rank"], rows["blocked_us"] + rows["peer_blocked_us"], snapshot.world_size
-    )
-    first_us = least_by(rows["rank"], rows["first_us"], snapshot.world_size)
-    last_us = greatest_by(rows["rank"], rows["last_us"], snapshot.world_size)
     rows = rows.compress(rows["collectives"] > 0)
     typical_us = typical_lateness_us(rows)
     cost_us = typical_us * rows["late"]
-    # What it waited elsewhere, beyond what its peers did, it has only passed on.
-    # It is compared as a share, because some hosts' events are newer than others'.
-    covered_us = np.maximum(last_us[rows["rank"]] - first_us[rows["rank"]], 1)
-    elsewhere = (blocked_us[rows["rank"]] - rows["blocked_us"]) / covered_us
-    passed_on_us = (elsewhere - median_by(elsewhere, rows["group"])) * covered_us
-    own = passed_on_us < rows["late_us"] / 2
     share, lasting = _extent(
         case, rows["rank"], rows["first_late_us"], rows["last_late_us"], rows["late"], cost_us
     )
-    culpable = (
-        own & lasting & (rows["late"] >= _MIN_LATE_ARRIVALS) & (typical_us >= _MIN_TYPICAL_US)
-    )
-    culpable &= (share >= _MIN_SHARE) & (
-        cost_us >= _TIMES_THE_OTHERS * median_by(cost_us, rows["group"])
-    )
+    culpable = lasting & (rows["late"] >= _MIN_LATE_ARRIVALS) & (typical_us >= _MIN_TYPICAL_US)
+    culpable &= share >= _MIN_SHARE
+    if culpable.any():
+        culpable &= _passed_on_us(case, rows) < rows["late_us"] / 2
+        culpable &= cost_us >= _TIMES_THE_OTHERS * _median_by(cost_us, rows["group"])
     if culpable.any():
         return [_straggler(case, rows.compress(culpable), typical_us[culpable], share[culpable])]
     return _collections_in_turn(case, rows.compress(rows["collected"] > 0))
+
+
+def _passed_on_us(case: Case, rows: Table) -> Column:
+    """What a member waited elsewhere, beyond what its peers did, it has only passed on."""
+    everything, size = case.snapshot.arrivals, case.snapshot.world_size
+    rank = everything["rank"]
+    blocked_us = np.bincount(rank, everything["blocked_us"] + everything["peer_blocked_us"], size)
+    first_us = least_by(rank, everything["first_us"], size)
+    last_us = greatest_by(rank, everything["last_us"], size)
+    # It is compared as a share, because some hosts' events are newer than others'.
+    covered_us = np.maximum(last_us[rows["rank"]] - first_us[rows["rank"]], 1)
+    elsewhere = (blocked_us[rows["rank"]] - rows["blocked_us"]) / covered_us
+    passed_on_us: Column = (elsewhere - _median_by(elsewhere, rows["group"])) * covered_us
+    return passed_on_us
+
+
+def _median_by(values: Column, keys: Column) -> Column:
+    """For each row, the lower median of the rows with equal keys."""
+    order = np.lexsort((values, keys))
+    starts, run = runs(keys[order])
+    middle = starts + (np.diff(starts, append=len(order)) - 1) // 2
+    medians = np.empty_like(values)
+    medians[order] = values[order][middle][run]
+    return medians
 
 
 def _extent(
@@ -112,7 +124,7 @@ def _straggler(
     summary = (
         f"{who} arriving about {wording.duration(typical_us[order[0]])} late"
         f"{' in turn' * (bool(in_turn_share) and len(culprits) > 1)}"
-        f"{wording.at(snapshot.site(worst['site']))}, "
+        f"{wording.at(snapshot.site(costliest_site(snapshot.late_sites, worst)))}, "
         f"which costs {in_turn_share or share[order[0]]:.0%} of the job's time"
     )
     advice = (

@@ -9,9 +9,9 @@ import numpy as np
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_MARK, NO_PEER, Activity, Flag, Op, State
 from rankwatch.server.analysis.arrays import NEVER, distinct, greatest_by, least_by, mask_of
-from rankwatch.server.analysis.arrivals import SYMMETRIC_OPS
 from rankwatch.server.analysis.fates import Fates
 from rankwatch.server.analysis.graph import Graph
+from rankwatch.server.analysis.lateness import SYMMETRIC_OPS
 from rankwatch.server.analysis.meetings import are_point_to_point, arrange
 from rankwatch.server.analysis.snapshot import Snapshot
 

@@ -1,9 +1,11 @@
 """The ingest route. It is plain ASGI, because FastAPI's routing would halve its rate."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import time
+from functools import lru_cache
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -12,84 +14,109 @@ from rankwatch.protocol.blocks import FormatError, TooLargeError
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api.problems import problem, unavailable
-from rankwatch.server.delivery import read_delivery
 from rankwatch.server.hearing import Hearing
+from rankwatch.server.intake import Intake, Parcel
 from rankwatch.server.store import ConflictError, Receipt, Store, UnavailableError
 
-_WORKERS = 2  # apart from the readers' threads, so that neither can starve the other
-_MAX_QUEUED_BYTES = 16 * MAX_BATCH_BYTES
-_MAX_QUEUED_US = 10_000_000
+_MAX_QUEUED_BYTES = 8 * MAX_BATCH_BYTES  # of the bodies that are being read or are waiting
+_LONGEST_BODY_S = 30.0
+_LARGE_WORLD = 1024  # from here on, hosts report half as often
+_TOO_LARGE = f"a batch is larger than {MAX_BATCH_BYTES} bytes"
+
+_Waiting = Parcel[asyncio.Future[None]]
 
 
 class Ingest:
     def __init__(self, store: Store, hearing: Hearing, limits: Limits) -> None:
-        self._store = store
+        self._counters = store.counters
         self._hearing = hearing
-        self._limits = limits
-        self._workers = ThreadPoolExecutor(_WORKERS, "rankwatch-ingest")
-        self._queued_bytes = 0
+        self._hang_after_s = float(limits.hang_after_s)
+        self._intake = Intake(store, hearing, _wake_from_thread)
 
     def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
+        self._intake.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        chunks: list[bytes] = []
         try:
-            response = await self._answer(Request(scope, receive))
+            response = await self._answer(scope, receive, chunks)
         except ClientDisconnect:
             return
-        except TooLargeError as error:
-            response = problem(413, str(error))
-        except FormatError as error:
-            response = problem(400, str(error))
-        except ConflictError as error:
-            response = problem(409, str(error))
-        except UnavailableError as error:
-            self._hearing.interrupt()
-            response = unavailable(error)
+        except (TooLargeError, UnavailableError, asyncio.TimeoutError) as error:
+            response = self._refusal(error)
+        finally:
+            self._counters.queued_bytes -= sum(map(len, chunks))
         await response(scope, receive, send)
 
-    async def _answer(self, request: Request) -> Response:
-        if request.method != "POST":
+    async def _answer(self, scope: Scope, receive: Receive, chunks: list[bytes]) -> Response:
+        if scope["method"] != "POST":
             return problem(405, "batches are sent with POST", {"Allow": "POST"})
         received_us = clock.now_us()
-        body = await _read_body(request)
-        if self._queued_bytes > _MAX_QUEUED_BYTES:
-            raise UnavailableError("too many batches are waiting for it")
-        self._queued_bytes += len(body)
-        try:
-            with self._hearing.storing():
-                receipt = await asyncio.get_running_loop().run_in_executor(
-                    self._workers, self._store_batch, body, received_us, clock.now_us()
-                )
-        finally:
-            self._queued_bytes -= len(body)
-        return JSONResponse(
-            {
-                "attempt": receipt.attempt,
-                "hang_after_s": float(self._limits.hang_after_s),
-                "new_stream": receipt.new_stream,
-                "report_period_s": 0.5,
-            }
+        length = dict(scope["headers"]).get(b"content-length")
+        if length is not None and int(length) > MAX_BATCH_BYTES:
+            raise TooLargeError(_TOO_LARGE)
+        await self._read_body(receive, chunks)
+        done = asyncio.get_running_loop().create_future()
+        parcel = Parcel(b"".join(chunks), received_us, time.monotonic(), done)
+        chunks[:] = [parcel.body]
+        self._intake.submit(parcel)
+        await done
+        if not isinstance(parcel.outcome, Receipt):
+            return self._refusal(parcel.outcome)
+        period_s = 1.0 if parcel.world_size >= _LARGE_WORLD else 0.5
+        return _receipt(
+            parcel.outcome.attempt, self._hang_after_s, parcel.outcome.new_stream, period_s
         )
 
-    def _store_batch(self, body: bytes, received_us: int, queued_us: int) -> Receipt:
-        if clock.now_us() - queued_us > _MAX_QUEUED_US:  # its agent has given up and sent it again
-            raise UnavailableError("too many batches are waiting for it")
-        delivery = read_delivery(body)
-        receipt = self._store.ingest(delivery, received_us)
-        self._store.counters.batches += 1
-        self._store.counters.batch_bytes += len(body)
-        self._store.counters.events += sum(block.events for block in delivery.blocks)
-        return receipt
+    async def _read_body(self, receive: Receive, chunks: list[bytes]) -> None:
+        """A host that dies halfway through a body must not keep its share of the queue for ever."""
+        deadline_s = time.monotonic() + _LONGEST_BODY_S
+        size_bytes = 0
+        message = await receive()
+        while message["type"] == "http.request":
+            chunks.append(message["body"])
+            size_bytes += len(chunks[-1])
+            self._counters.queued_bytes += len(chunks[-1])
+            if size_bytes > MAX_BATCH_BYTES:
+                raise TooLargeError(_TOO_LARGE)
+            if self._counters.queued_bytes > _MAX_QUEUED_BYTES:
+                raise UnavailableError("too many batches are waiting for it")
+            if not message["more_body"]:
+                return
+            message = await asyncio.wait_for(receive(), deadline_s - time.monotonic())
+        raise ClientDisconnect
+
+    def _refusal(self, error: Exception | None) -> Response:
+        if isinstance(error, UnavailableError):
+            self._hearing.interrupt()
+            return unavailable(error)
+        if isinstance(error, asyncio.TimeoutError):
+            detail = f"the batch took more than {_LONGEST_BODY_S:.0f} s to arrive"
+            return problem(408, detail, {"Connection": "close"})
+        for kind, status in ((TooLargeError, 413), (FormatError, 400), (ConflictError, 409)):
+            if isinstance(error, kind):
+                return problem(status, str(error))
+        return problem(500, "rankwatch failed to store this batch; the server's log has the error")
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = f"a batch is larger than {MAX_BATCH_BYTES} bytes"
-    if int(request.headers.get("content-length", 0)) > MAX_BATCH_BYTES:
-        raise TooLargeError(too_large)
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BATCH_BYTES:
-            raise TooLargeError(too_large)
-    return bytes(body)
+@lru_cache(maxsize=1024)
+def _receipt(attempt: int, hang_after_s: float, new_stream: bool, period_s: float) -> Response:
+    return JSONResponse(
+        {
+            "attempt": attempt,
+            "hang_after_s": hang_after_s,
+            "new_stream": new_stream,
+            "report_period_s": period_s,
+        }
+    )
+
+
+def _wake_from_thread(parcels: list[_Waiting]) -> None:
+    with contextlib.suppress(RuntimeError):  # the server has shut down
+        parcels[0].reply.get_loop().call_soon_threadsafe(_wake, parcels)
+
+
+def _wake(parcels: list[_Waiting]) -> None:
+    for parcel in parcels:
+        if not parcel.reply.done():
+            parcel.reply.set_result(None)

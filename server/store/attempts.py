@@ -1,51 +1,58 @@
-"""Decides which attempt of a job a stream belongs to."""
+"""Decides which attempt of a job each stream belongs to, and has its deliveries written there."""
+
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 
 from rankwatch.protocol.batch import Origin
-from rankwatch.protocol.names import parse_ranks
 from rankwatch.server.clock import estimate_offset
 from rankwatch.server.delivery import Delivery
 from rankwatch.server.store.database import lock_name
+from rankwatch.server.store.errors import ConflictError, UnavailableError
+from rankwatch.server.store.ingest import STREAM_COLUMNS, AttemptWriter, StreamRow, ranks_in
+from rankwatch.server.store.rows import Job, Receipt
 from rankwatch.server.store.schema import jobs, streams
 
-_JOB_OF_STREAM = (
-    sa.select(jobs.c.id)
-    .join(streams)
-    .where(jobs.c.name == sa.bindparam("name"), streams.c.stream == sa.bindparam("stream"))
-    .where(jobs.c.imported == sa.false())
-)
+Arrival = tuple[Delivery, int]  # with the time at which it was received
 
-
-def ranks_in(text: str) -> set[int]:
-    return {rank for run in parse_ranks(text) for rank in run} if text else set()
-
-
-def attempt_for(connection: sa.Connection, delivery: Delivery, received_us: int) -> int:
-    """The id of the delivery's attempt, which is opened if need be."""
-    origin = delivery.origin
-    if (known := _job_of_stream(connection, origin)) is not None:
-        return known
-    lock_name(connection, origin.job)  # the hosts of a launch all arrive at once
-    if (known := _job_of_stream(connection, origin)) is not None:
-        return known
-    offset_us = estimate_offset(delivery.clock, received_us, None).value_us
-    named = jobs.c.name == origin.job
-    latest: int | None = connection.scalar(
-        sa.select(jobs.c.id)
-        .where(named, jobs.c.launch == origin.launch, jobs.c.world_size == origin.world_size)
-        .where(jobs.c.imported == sa.false())
-        .order_by(jobs.c.attempt.desc())
-        .limit(1)
+_LIVE_NAMESAKES = sa.and_(jobs.c.name == sa.bindparam("name"), jobs.c.imported == sa.false())
+_STREAM_SEARCHES = [
+    sa.select(*STREAM_COLUMNS).where(
+        streams.c.job_id.in_(sa.select(jobs.c.id).where(_LIVE_NAMESAKES, among)),
+        streams.c.stream.in_(sa.bindparam("streams", expanding=True)),
     )
-    if latest is not None and _fits(connection, latest, delivery, offset_us):
-        return latest
-    return open_attempt(connection, origin, delivery.clock.taken_us + offset_us)
+    # A name can have thousands of old attempts, so they are searched only as a last resort.
+    for among in (jobs.c.settled == sa.false(), sa.true())
+]
+_LATEST_OF_LAUNCH = (
+    sa.select(jobs.c.id)
+    .where(_LIVE_NAMESAKES)
+    .where(jobs.c.launch == sa.bindparam("launch"), jobs.c.world_size == sa.bindparam("size"))
+    .order_by(jobs.c.attempt.desc())
+    .limit(1)
+)
+_LOCK_JOB = sa.select(jobs).where(jobs.c.id == sa.bindparam("id")).with_for_update(key_share=True)
+
+
+def write_arrivals(
+    connection: sa.Connection, name: str, arrivals: Sequence[Arrival]
+) -> list[Receipt | ConflictError]:
+    """Write deliveries that all have this job name."""
+    lock_name(connection, name)  # the hosts of a launch all arrive at once
+    attempts = _Attempts(connection, name, {delivery.origin.stream for delivery, _ in arrivals})
+    outcomes: list[Receipt | ConflictError] = []
+    for delivery, received_us in arrivals:
+        try:
+            outcomes.append(attempts.add(delivery, received_us))
+        except ConflictError as error:
+            outcomes.append(error)
+    attempts.flush()
+    return outcomes
 
 
 def open_attempt(
     connection: sa.Connection, origin: Origin, reported_us: int, *, imported: bool = False
-) -> int:
+) -> Job:
     """The caller holds the lock on the job's name."""
     named = jobs.c.name == origin.job
     attempts = connection.scalar(sa.select(sa.func.max(jobs.c.attempt)).where(named)) or 0
@@ -65,23 +72,87 @@ def open_attempt(
         imported=imported,
         term=0,
     )
-    return int(connection.execute(opening.returning(jobs.c.id)).scalar_one())
+    return Job(**connection.execute(opening.returning(jobs)).one()._mapping)
 
 
-def _job_of_stream(connection: sa.Connection, origin: Origin) -> int | None:
-    found: int | None = connection.scalar(
-        _JOB_OF_STREAM, {"name": origin.job, "stream": origin.stream}
-    )
-    return found
+class _Membership:
+    """Who has been part of an attempt, which tells a further host from a restart."""
 
+    def __init__(self, connection: sa.Connection, writer: AttemptWriter) -> None:
+        self._ranks: set[int] = set()
+        self._first_exit_us: int | None = None
+        query = sa.select(*STREAM_COLUMNS).where(streams.c.job_id == writer.job.id)
+        for values in connection.execute(query).all():
+            self.include(StreamRow(*values))
+        for row in writer.streams.values():
+            self.include(row)
 
-def _fits(connection: sa.Connection, job_id: int, delivery: Delivery, offset_us: int) -> bool:
-    """False for a restart: it brings a rank again, or it began after a rank had exited."""
-    start_us = delivery.first_start_us
-    others = sa.select(streams.c.ranks, streams.c.first_exit_us + streams.c.offset_us)
-    for ranks, exit_us in connection.execute(others.where(streams.c.job_id == job_id)).all():
-        if not delivery.joined_ranks.isdisjoint(ranks_in(ranks)):
-            return False
+    def include(self, row: StreamRow) -> None:
+        self._ranks |= ranks_in(row.ranks)
+        if row.first_exit_us is not None:
+            exit_us = row.first_exit_us + row.offset_us
+            self._first_exit_us = min(exit_us, self._first_exit_us or exit_us)
+
+    def admits(self, delivery: Delivery, offset_us: int) -> bool:
+        """False for a restart: it brings a rank again, or it began after a rank had exited."""
+        start_us, exit_us = delivery.first_start_us, self._first_exit_us
         if start_us is not None and exit_us is not None and exit_us < start_us + offset_us:
             return False
-    return True
+        return self._ranks.isdisjoint(delivery.joined_ranks)
+
+
+class _Attempts:
+    """One name's attempts, within one transaction."""
+
+    def __init__(self, connection: sa.Connection, name: str, expected: set[str]) -> None:
+        self._connection = connection
+        self._writers: dict[int, AttemptWriter] = {}
+        self._writer_of_stream: dict[str, AttemptWriter] = {}
+        self._memberships: dict[int, _Membership] = {}
+        self._latest: dict[tuple[str, int], int | None] = {}  # by launch and world size
+        for query in _STREAM_SEARCHES:
+            if unknown := list(expected - self._writer_of_stream.keys()):
+                for values in connection.execute(query, {"name": name, "streams": unknown}).all():
+                    row = StreamRow(*values)
+                    writer = self._writer_of_stream[row.stream] = self._writer(row.job_id)
+                    writer.streams[row.stream] = row
+
+    def add(self, delivery: Delivery, received_us: int) -> Receipt:
+        stream = delivery.origin.stream
+        writer = self._writer_of_stream.get(stream)
+        if writer is None:
+            writer = self._writer_of_stream[stream] = self._place(delivery, received_us)
+        receipt = writer.add(delivery, received_us)
+        if (membership := self._memberships.get(writer.job.id)) is not None:
+            membership.include(writer.streams[stream])
+        return receipt
+
+    def flush(self) -> None:
+        for writer in self._writers.values():
+            writer.flush()
+
+    def _writer(self, job_id: int) -> AttemptWriter:
+        if job_id not in self._writers:
+            row = self._connection.execute(_LOCK_JOB, {"id": job_id}).first()
+            if row is None:
+                raise UnavailableError("a job was deleted while its batch was being stored")
+            self._writers[job_id] = AttemptWriter(self._connection, Job(**row._mapping))
+        return self._writers[job_id]
+
+    def _place(self, delivery: Delivery, received_us: int) -> AttemptWriter:
+        """The attempt of a new stream, which is opened if need be."""
+        connection, origin = self._connection, delivery.origin
+        offset_us = estimate_offset(delivery.clock, received_us, None).value_us
+        launch = (origin.launch, origin.world_size)
+        if launch not in self._latest:
+            wanted = {"name": origin.job, "launch": origin.launch, "size": origin.world_size}
+            self._latest[launch] = connection.scalar(_LATEST_OF_LAUNCH, wanted)
+        if (latest := self._latest[launch]) is not None:
+            writer = self._writer(latest)
+            if latest not in self._memberships:
+                self._memberships[latest] = _Membership(connection, writer)
+            if self._memberships[latest].admits(delivery, offset_us):
+                return writer
+        job = open_attempt(connection, origin, delivery.clock.taken_us + offset_us)
+        self._latest[launch] = job.id
+        return self._writer(job.id)

@@ -97,7 +97,7 @@ class Claims:
     def hold(self, job_ids: set[int]) -> set[int]:
         """Those of these jobs that are ours, after trying for each. All others are let go.
 
-        Call it at least every few seconds. Raises UnavailableError, and then none is ours.
+        Raises UnavailableError, and then none is ours.
         """
         try:
             if self._locks is None:
@@ -114,6 +114,11 @@ class Claims:
             self.close()
             raise
         return set(self._held)
+
+    def renew(self) -> None:
+        """Call this or `hold` at least every few seconds, or the locks lapse."""
+        if time.monotonic() - self._renewed_s >= _RENEW_S:
+            self.hold(set(self._held))
 
     def begin_term(self, job_id: int) -> Job:
         """Shut out the job's earlier monitors. Raises SupersededError if it has been deleted."""

@@ -17,6 +17,12 @@ _WAIT_S = 5  # for a lock or a connection; then the caller is told to come back
 _POOL_SIZE = 16
 _LOCK_SPACE = 0x72776368  # keeps our advisory locks apart from other programs'
 
+# The second frees the locks of a replica that froze in the middle of a transaction.
+_SET_TIMEOUTS = (
+    f"SELECT set_config('lock_timeout', '{_WAIT_S}s', true), "
+    f"set_config('idle_in_transaction_session_timeout', '{_WAIT_S + 1}s', true)"
+)
+
 
 class Database:
     def __init__(self, location: str) -> None:
@@ -86,7 +92,7 @@ class Database:
                 if self.is_sqlite:
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
                 else:
-                    connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_WAIT_S}s'")
+                    connection.exec_driver_sql(_SET_TIMEOUTS)
                 yield connection
                 connection.commit()
         finally:
@@ -111,7 +117,7 @@ class Database:
 def translating_errors() -> Iterator[None]:
     try:
         yield
-    except sa.exc.IntegrityError:
+    except (sa.exc.IntegrityError, sa.exc.DataError):
         raise  # a fault of ours, which waiting does not cure
     except sa.exc.DBAPIError as error:
         reason = str(error.orig).strip().partition("\n")[0]
@@ -126,6 +132,8 @@ def _configure_sqlite(connection: sqlite3.Connection, record: object) -> None:
             cursor.execute("PRAGMA auto_vacuum = INCREMENTAL")
         cursor.execute("PRAGMA foreign_keys = ON")
         cursor.execute("PRAGMA synchronous = NORMAL")  # a commit outlives the process, with no sync
+        cursor.execute("PRAGMA wal_autocheckpoint = 8192")  # pages; each checkpoint syncs twice
+        cursor.execute("PRAGMA journal_size_limit = 67108864")
 
 
 def lock_name(connection: sa.Connection, name: str) -> None:

@@ -1,156 +1,209 @@
-"""Writes one delivery. Repeats, and batches that arrive out of order, change nothing."""
+"""Writes an attempt's deliveries. Repeats, and batches that arrive out of order, change nothing."""
 
-from functools import cache
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
+from rankwatch.protocol.batch import is_newer
 from rankwatch.protocol.facts import FACT_KINDS
-from rankwatch.protocol.names import format_ranks
+from rankwatch.protocol.names import format_ranks, parse_ranks
 from rankwatch.server.clock import Offset, estimate_offset
 from rankwatch.server.delivery import Delivery, SentBlock
-from rankwatch.server.store.attempts import ranks_in
-from rankwatch.server.store.database import upsert
+from rankwatch.server.store.bulk import insert_rows
 from rankwatch.server.store.errors import ConflictError
 from rankwatch.server.store.rows import Job, Receipt
 from rankwatch.server.store.schema import REACH_BITS, blocks, facts, jobs, streams
 
+_CLOCK_SLACK_US = 60_000_000
 # Built once: building a statement costs more than running it.
-_THE_JOB = jobs.c.id == sa.bindparam("the_job")
-_THE_STREAM = sa.and_(
+_UPDATE_JOB = jobs.update().where(jobs.c.id == sa.bindparam("the_job"))
+_STORED_STATE = sa.select(streams.c.state).where(
     streams.c.job_id == sa.bindparam("the_job"), streams.c.stream == sa.bindparam("the_stream")
 )
-_LOCK_JOB = sa.select(jobs).where(_THE_JOB).with_for_update(key_share=True)
-_UPDATE_JOB = jobs.update().where(_THE_JOB)
-_READ_STREAM = sa.select(*(each for each in streams.c if each.name != "state")).where(_THE_STREAM)
-_INSERT_STREAM = streams.insert()
-_UPDATE_STREAM = streams.update().where(_THE_STREAM)
-_INSERT_BLOCKS = blocks.insert()
 _STORED_NUMBERS = sa.select(blocks.c.number).where(
     blocks.c.job_id == sa.bindparam("the_job"),
     blocks.c.stream == sa.bindparam("the_stream"),
     blocks.c.number.in_(sa.bindparam("numbers", expanding=True)),
 )
+# Two streams' clocks cannot be compared. What they share, groups and sites, seldom differs.
+_FACT_REPLACES = (
+    "CASE WHEN facts.stream = excluded.stream THEN facts.taken_us <= excluded.taken_us "
+    "ELSE facts.body <> excluded.body END"
+)
 
 
-@cache
-def _upsert_facts(dialect: str) -> sa.Insert:
-    # Two streams' clocks cannot be compared. What they share, groups and sites, seldom differs.
-    replaces = (
-        "CASE WHEN facts.stream = excluded.stream THEN facts.taken_us <= excluded.taken_us "
-        "ELSE facts.body <> excluded.body END"
-    )
-    return upsert(dialect, facts, where=replaces)
+@dataclass(slots=True)
+class StreamRow:
+    """A row of `streams`. Its state is read only in the rare case that it has to be kept."""
+
+    job_id: int
+    stream: str
+    position: int = 0
+    host: str = ""
+    ranks: str = ""
+    first_exit_us: int | None = None
+    taken_us: int = 0
+    received_us: int = 0
+    offset_us: int = 0
+    offset_bound_us: int = 0
+    offset_sample_us: int = 0
+    last_number: int | None = None
+    behind: bool = False
+    dropped: str = ""
+    state: bytes | None = None
 
 
-def write_delivery(
-    connection: sa.Connection, job_id: int, delivery: Delivery, received_us: int
-) -> Receipt:
-    origin = delivery.origin
-    job = Job(*connection.execute(_LOCK_JOB, {"the_job": job_id}).one())
-    if job.world_size != origin.world_size:
-        raise ConflictError(
-            f"this stream began with world_size {job.world_size}; a new attempt needs a new stream"
+STREAM_COLUMNS = [streams.c[each.name] for each in fields(StreamRow) if each.name != "state"]
+_values_of = attrgetter(*streams.c.keys())
+
+
+def ranks_in(text: str) -> set[int]:
+    return {rank for run in parse_ranks(text) for rank in run} if text else set()
+
+
+class AttemptWriter:
+    """Gathers rows until `flush`. The caller holds the lock on the job's row."""
+
+    def __init__(self, connection: sa.Connection, job: Job) -> None:
+        self.job = job
+        self.streams: dict[str, StreamRow] = {}  # the caller adds the stored ones that will report
+        self._connection = connection
+        self._position = job.position
+        self._started_us, self._first_event_us = job.started_us, job.first_event_us
+        self._updated_us = job.updated_us
+        self._changed: dict[str, StreamRow] = {}
+        self._facts: dict[tuple[str, str], tuple[Any, ...]] = {}
+        self._blocks: dict[tuple[str, int], tuple[Any, ...]] = {}
+
+    def add(self, delivery: Delivery, received_us: int) -> Receipt:
+        job, origin, clock = self.job, delivery.origin, delivery.clock
+        if job.world_size != origin.world_size:
+            raise ConflictError(
+                f"this stream began with world_size {job.world_size}; "
+                "a new attempt needs a new stream"
+            )
+        row, previous = self.streams.get(origin.stream), None
+        if row is None:
+            row = self.streams[origin.stream] = StreamRow(job.id, origin.stream)
+        else:
+            previous = Offset(
+                row.offset_us, row.offset_bound_us, row.offset_sample_us, row.received_us
+            )
+        offset = estimate_offset(clock, received_us, previous)
+        row.offset_us, row.offset_bound_us, row.offset_sample_us, row.received_us = offset
+
+        after = self._position
+        fresh = self._fresh_blocks(row, delivery.blocks)
+        self._position += len(fresh) or 1  # each block has a position of its own
+        self._update_stream(row, delivery, is_new=previous is None)
+        self._add_facts(delivery)
+        self._add_blocks(row, fresh, after)
+
+        first_event_us = delivery.first_event_us + row.offset_us
+        start_us = (delivery.first_start_us or clock.taken_us) + row.offset_us
+        self._first_event_us = min(self._first_event_us, first_event_us)
+        self._started_us = min(self._started_us, start_us, self._first_event_us)
+        if self._updated_us > received_us + _CLOCK_SLACK_US and not job.imported:
+            self._updated_us = 0  # our clock has been set back
+        self._updated_us = max(self._updated_us, clock.taken_us + row.offset_us)
+        return Receipt(
+            attempt=job.attempt,
+            new_stream=previous is None,
+            job_id=job.id,
+            after=after,
+            position=self._position,
+            offset_us=row.offset_us,
+            new_blocks=len(fresh),
+            new_events=sum(block.events for block in fresh),
         )
-    key = {"the_job": job_id, "the_stream": origin.stream}
-    known = connection.execute(_READ_STREAM, key).first()
-    previous = Offset(known.offset_us, known.offset_bound_us, known.received_us) if known else None
-    offset = estimate_offset(delivery.clock, received_us, previous)
 
-    fresh = _fresh_blocks(connection, key, delivery.blocks)
-    position = job.position + max(1, len(fresh))  # each block has a position of its own
-    values = _stream_values(delivery, known, offset) | {"position": position}
-    if known:
-        connection.execute(_UPDATE_STREAM, key | values)
-    else:
-        connection.execute(_INSERT_STREAM, {"job_id": job_id, "stream": origin.stream} | values)
-    _write_facts(connection, job_id, delivery, position)
-    _write_blocks(connection, job, origin.stream, fresh, offset.value_us)
-
-    first_event_us = min(job.first_event_us, delivery.first_event_us + offset.value_us)
-    start_us = (delivery.first_start_us or delivery.clock.taken_us) + offset.value_us
-    changes = {
-        "position": position,
-        "settled": False,
-        "started_us": min(job.started_us, start_us, first_event_us),
-        "first_event_us": first_event_us,
-        "updated_us": max(job.updated_us, delivery.clock.taken_us + offset.value_us),
-    }
-    connection.execute(_UPDATE_JOB, {"the_job": job_id} | changes)
-    return Receipt(job.attempt, new_stream=known is None)
-
-
-def _stream_values(delivery: Delivery, known: Any, offset: Offset) -> dict[str, object]:
-    ranks = delivery.joined_ranks | ranks_in(known.ranks if known else "")
-    exits = (delivery.first_exit_us, known.first_exit_us if known else None)
-    values: dict[str, object] = {
-        "ranks": format_ranks(ranks),
-        "first_exit_us": min(filter(None, exits), default=None),
-        "received_us": offset.received_us,
-        "offset_us": offset.value_us,
-        "offset_bound_us": offset.bound_us,
-    }
-    taken_us = delivery.clock.taken_us
-    if known is None or taken_us > known.taken_us:
-        values |= {
-            "host": delivery.origin.host,
-            "taken_us": taken_us,
-            "behind": delivery.behind,
-            "dropped": msgspec.json.encode(delivery.dropped).decode(),
-            "state": delivery.state,
+    def flush(self) -> None:
+        if not self._changed:
+            return
+        connection = self._connection
+        stream_rows = list(map(_values_of, self._changed.values()))
+        insert_rows(connection, streams, stream_rows, replace_if="true")
+        insert_rows(connection, facts, list(self._facts.values()), replace_if=_FACT_REPLACES)
+        insert_rows(connection, blocks, list(self._blocks.values()))
+        changes = {
+            "position": self._position,
+            "settled": False,
+            "started_us": self._started_us,
+            "first_event_us": self._first_event_us,
+            "updated_us": self._updated_us,
         }
-    elif taken_us == known.taken_us:  # one state can head several batches of a backlog
-        values["behind"] = known.behind and delivery.behind
-    return values
+        connection.execute(_UPDATE_JOB, {"the_job": self.job.id} | changes)
+        self._changed, self._facts, self._blocks = {}, {}, {}
+
+    def _update_stream(self, row: StreamRow, delivery: Delivery, *, is_new: bool) -> None:
+        self._changed[row.stream] = row
+        row.position = self._position
+        joined = delivery.joined_ranks
+        if joined and row.ranks != _as_one_run(joined):
+            row.ranks = format_ranks(joined | ranks_in(row.ranks))
+        if (exit_us := delivery.first_exit_us) is not None:
+            row.first_exit_us = min(exit_us, row.first_exit_us or exit_us)
+        taken_us = delivery.clock.taken_us
+        if is_new or is_newer(taken_us, row.taken_us):
+            row.host, row.taken_us, row.behind = delivery.origin.host, taken_us, delivery.behind
+            row.dropped = msgspec.json.encode(delivery.dropped).decode()
+            row.state = delivery.state
+        elif taken_us == row.taken_us:  # one state can head several batches of a backlog
+            row.behind = row.behind and delivery.behind
+        if row.state is None:
+            key = {"the_job": row.job_id, "the_stream": row.stream}
+            row.state = self._connection.scalar(_STORED_STATE, key)
+
+    def _fresh_blocks(self, row: StreamRow, sent: list[SentBlock]) -> list[SentBlock]:
+        if row.last_number is None:
+            return sent
+        doubtful = [block.number for block in sent if block.number <= row.last_number]
+        if not doubtful:
+            return sent
+        query = {"the_job": row.job_id, "the_stream": row.stream, "numbers": doubtful}
+        stored = set(self._connection.scalars(_STORED_NUMBERS, query))
+        return [
+            block
+            for block in sent
+            if block.number not in stored and (row.stream, block.number) not in self._blocks
+        ]
+
+    def _add_facts(self, delivery: Delivery) -> None:
+        source = (delivery.origin.stream, delivery.clock.taken_us)
+        for fact in delivery.facts:
+            key = (FACT_KINDS[type(fact)], fact.key)
+            if (earlier := self._facts.get(key)) is not None:
+                *_, stream, taken_us, _ = earlier
+                if stream == source[0] and taken_us > source[1]:
+                    continue
+            body = msgspec.json.encode(fact).decode()
+            self._facts[key] = (self.job.id, *key, self._position, *source, body)
+
+    def _add_blocks(self, row: StreamRow, fresh: list[SentBlock], after: int) -> None:
+        offset_us = row.offset_us
+        for position, block in enumerate(fresh, after + 1):
+            if row.last_number is None or block.number > row.last_number:
+                row.last_number = block.number
+            self._blocks[row.stream, block.number] = (
+                row.job_id,
+                position,
+                row.stream,
+                block.number,
+                offset_us,
+                block.first_us + offset_us,
+                block.last_us + offset_us,
+                (block.last_us - block.first_us >> REACH_BITS).bit_length(),
+                block.first_rank,
+                block.last_rank,
+                block.events,
+                block.data,
+            )
 
 
-def _fresh_blocks(
-    connection: sa.Connection, key: dict[str, object], sent: list[SentBlock]
-) -> list[SentBlock]:
-    if not sent:
-        return []
-    numbers = [block.number for block in sent]
-    stored = set(connection.scalars(_STORED_NUMBERS, key | {"numbers": numbers}))
-    return [block for block in sent if block.number not in stored]
-
-
-def _write_facts(connection: sa.Connection, job_id: int, delivery: Delivery, position: int) -> None:
-    rows = [
-        {
-            "job_id": job_id,
-            "kind": FACT_KINDS[type(fact)],
-            "key": fact.key,
-            "position": position,
-            "stream": delivery.origin.stream,
-            "taken_us": delivery.clock.taken_us,
-            "body": msgspec.json.encode(fact).decode(),
-        }
-        for fact in delivery.facts
-    ]
-    if rows:
-        connection.execute(_upsert_facts(connection.dialect.name), rows)
-
-
-def _write_blocks(
-    connection: sa.Connection, job: Job, stream: str, fresh: list[SentBlock], offset_us: int
-) -> None:
-    rows = [
-        {
-            "job_id": job.id,
-            "position": position,
-            "stream": stream,
-            "number": block.number,
-            "offset_us": offset_us,
-            "first_us": block.first_us + offset_us,
-            "last_us": block.last_us + offset_us,
-            "reach": (block.last_us - block.first_us >> REACH_BITS).bit_length(),
-            "first_rank": block.first_rank,
-            "last_rank": block.last_rank,
-            "events": block.events,
-            "data": block.data,
-        }
-        for position, block in enumerate(fresh, job.position + 1)
-    ]
-    if rows:
-        connection.execute(_INSERT_BLOCKS, rows)
+def _as_one_run(ranks: frozenset[int]) -> str | None:
+    """A quick `format_ranks` for the usual host, whose ranks follow each other."""
+    first, last = min(ranks), max(ranks)
+    return f"{first}-{last}" if last - first + 1 == len(ranks) else None

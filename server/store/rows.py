@@ -1,7 +1,7 @@
 """What the store hands out. schema.py explains the fields."""
 
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from rankwatch.protocol.facts import Fact
 from rankwatch.server.analysis.findings import Record, Status
@@ -71,7 +71,12 @@ class Transition:
     event: Literal["opened", "closed"]
 
 
-@dataclass(frozen=True)
-class Receipt:
+class Receipt(NamedTuple):
     attempt: int
     new_stream: bool
+    job_id: int
+    after: int  # the job's position before the delivery
+    position: int  # and after it
+    offset_us: int
+    new_blocks: int
+    new_events: int

@@ -50,6 +50,8 @@ streams = sa.Table(
     sa.Column("received_us", sa.BigInteger, nullable=False),
     sa.Column("offset_us", sa.BigInteger, nullable=False),
     sa.Column("offset_bound_us", sa.BigInteger, nullable=False),
+    sa.Column("offset_sample_us", sa.BigInteger, nullable=False),
+    sa.Column("last_number", sa.BigInteger),  # the highest among its blocks
     sa.Column("behind", sa.Boolean, nullable=False),
     sa.Column("dropped", sa.Text, nullable=False),  # JSON: events by reason
     sa.Column("state", sa.LargeBinary, nullable=False),  # as sent

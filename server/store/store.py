@@ -1,17 +1,25 @@
 """The store's front: each method is one transaction, and is safe to call from any thread."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import sqlalchemy as sa
 
 from rankwatch.server.analysis.findings import Record, Verdict
 from rankwatch.server.counters import Counters
 from rankwatch.server.delivery import Delivery
-from rankwatch.server.store.attempts import attempt_for, open_attempt
+from rankwatch.server.handoff import Handoff
+from rankwatch.server.store.attempts import Arrival, open_attempt, write_arrivals
+from rankwatch.server.store.claims import Claims
 from rankwatch.server.store.database import Database, lock_name
-from rankwatch.server.store.errors import OpenError, UnavailableError
-from rankwatch.server.store.ingest import write_delivery
+from rankwatch.server.store.errors import (
+    ConflictError,
+    OpenError,
+    SupersededError,
+    UnavailableError,
+)
+from rankwatch.server.store.ingest import AttemptWriter
 from rankwatch.server.store.reader import Reader
 from rankwatch.server.store.rows import Job, Receipt, Transition
 from rankwatch.server.store.upgrade import upgrade
@@ -23,6 +31,8 @@ class Store:
 
     def __init__(self, database: Database) -> None:
         self.database = database
+        self.claims = Claims(database)
+        self.handoff = Handoff()
         self.counters = Counters()
         # Each is called inside the transaction that saves the change, so it hears of it once.
         self.transition_listeners: list[Callable[[sa.Connection, Transition], None]] = []
@@ -43,6 +53,7 @@ class Store:
         return cls(database)
 
     def close(self) -> None:
+        self.claims.close()
         self.database.close()
 
     @contextmanager
@@ -52,9 +63,22 @@ class Store:
 
     def ingest(self, delivery: Delivery, received_us: int) -> Receipt:
         """Store all of a delivery or, on any error, none of it."""
+        (outcome,) = self.ingest_all([(delivery, received_us)])
+        if isinstance(outcome, ConflictError):
+            raise outcome
+        return outcome
+
+    def ingest_all(self, arrivals: Sequence[Arrival]) -> list[Receipt | ConflictError]:
+        """Store deliveries in their order, each with the time at which it was received."""
+        by_name: dict[str, list[int]] = {}
+        for index, (delivery, _) in enumerate(arrivals):
+            by_name.setdefault(delivery.origin.job, []).append(index)
+        outcomes: dict[int, Receipt | ConflictError] = {}
         with self.database.writing() as connection:
-            job_id = attempt_for(connection, delivery, received_us)
-            return write_delivery(connection, job_id, delivery, received_us)
+            for name, indices in sorted(by_name.items()):  # all replicas lock in one order
+                own = write_arrivals(connection, name, [arrivals[index] for index in indices])
+                outcomes.update(zip(indices, own, strict=True))
+        return [outcomes[index] for index in range(len(arrivals))]
 
     def save_verdict(
         self,
@@ -64,30 +88,42 @@ class Store:
         *,
         settle: bool = False,
         saved: Sequence[Record] = (),
+        term: int | None = None,
     ) -> bool:
         """Save a verdict on the data up to `position`, skipping the records already `saved`.
 
         Returns whether the job is now settled, which it is not if more data came meanwhile.
+        Raises SupersededError if the job is gone, or is in another term than the given one.
         """
         with self.database.writing() as connection:
-            job, transitions = write_verdict(connection, job_id, verdict, position, settle, saved)
+            job, transitions = write_verdict(
+                connection, job_id, verdict, position, settle, saved, term
+            )
+            if job is None:
+                raise SupersededError("this server no longer monitors the job")
             for transition in transitions:
                 for listener in self.transition_listeners:
                     listener(connection, transition)
-        return job is not None and job.settled
+        return job.settled
 
-    def import_job(self, deliveries: Sequence[Delivery], verdict: Verdict) -> Job:
+    def import_job(self, deliveries: Iterable[Delivery], verdict: Verdict) -> Job:
         """Store a new attempt whole, with a verdict that the monitor leaves alone.
 
         The deliveries share a job and a world size. Each is taken to arrive at its `sent_epoch_us`.
         """
-        origin, clock = deliveries[0].origin, deliveries[0].clock
+        rest = iter(deliveries)
+        first = next(rest)
+        origin, clock = first.origin, first.clock
         with self.database.writing() as connection:
+            if not self.database.is_sqlite:  # the next delivery may take long to make
+                connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
             lock_name(connection, origin.job)
             reported_us = clock.taken_us + clock.sent_epoch_us - clock.sent_us
-            job_id = open_attempt(connection, origin, reported_us, imported=True)
-            for delivery in deliveries:
-                write_delivery(connection, job_id, delivery, delivery.clock.sent_epoch_us)
-            job, _ = write_verdict(connection, job_id, verdict, 0, False, ())
+            opened = open_attempt(connection, origin, reported_us, imported=True)
+            writer = AttemptWriter(connection, opened)
+            for delivery in chain([first], rest):
+                writer.add(delivery, delivery.clock.sent_epoch_us)
+                writer.flush()
+            job, _ = write_verdict(connection, opened.id, verdict, 0, False, ())
         assert job is not None
         return job

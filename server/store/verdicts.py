@@ -22,8 +22,10 @@ def write_verdict(
     position: int,
     settle: bool,
     saved: Sequence[Record],
+    term: int | None = None,
 ) -> tuple[Job | None, list[Transition]]:
-    """The job as it now is, or None if it is gone, and what differs from the stored findings."""
+    """The job as it now is, and what differs from the stored findings. The job is None if it is
+    gone or in another term, and then nothing is written."""
     top = next((record.finding for record in verdict.records if record.open), None)
     update = jobs.update().values(
         status=verdict.status,
@@ -32,6 +34,8 @@ def write_verdict(
         judged_position=position,
         settled=jobs.c.position == position if settle else False,
     )
+    if term is not None:
+        update = update.where(jobs.c.term == term)
     row = connection.execute(update.where(jobs.c.id == job_id).returning(jobs)).first()
     if row is None:
         return None, []

@@ -1,0 +1,185 @@
+"""What one server process needs to hold a large job, with its analysis, rollups and readers.
+
+    python benchmarks/scale.py [--ranks 1024 4096 16384] [--seconds 20] [--db POSTGRESQL_URL]
+
+The job's blocks are made beforehand, so that making them does not take the server's cores. While
+it runs, a small job stalls and a reader polls. Then the large job stalls too. Without --db, each
+size gets a new SQLite file; with it, the database should be an empty one.
+"""
+
+import argparse
+import heapq
+import multiprocessing
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import baseline
+import httpx
+import numpy as np
+import psutil
+import sqlalchemy as sa
+import uvloop
+from cluster import Cluster, Report
+from load import Sent, send
+
+from rankwatch.server.store import Store
+from rankwatch.server.store.schema import blocks, metadata
+
+HANG_AFTER_S = 10
+WARM_UP_S = 5  # all hosts connect and introduce themselves; the rate is taken after that
+BASELINE_BLOCKS = 64
+HEALTH_PERIOD_S = 0.1
+VIEW_PERIOD_S = 2.0  # as an open dashboard
+VIEWS = ("ranks", "timeline", "events")
+
+
+@dataclass
+class Plan:
+    seconds: int
+    large: Cluster
+    small: Cluster
+    reports: list[Report]
+
+    @classmethod
+    def of(cls, ranks: int, seconds: int) -> "Plan":
+        large = Cluster(f"large-{ranks}", ranks, stall_step=seconds)
+        small = Cluster(f"small-{ranks}", 16, stall_step=WARM_UP_S - 1)
+        total_s = seconds + 1 + HANG_AFTER_S + 4
+        both = (large.reports(total_s), small.reports(total_s))
+        return cls(seconds, large, small, list(heapq.merge(*both, key=lambda each: each.due_us)))
+
+
+@dataclass
+class Seen:
+    health_s: list[float] = field(default_factory=list)
+    # By job: when each finding was first seen.
+    findings: dict[str, dict[tuple[str, tuple[int, ...]], float]] = field(default_factory=dict)
+
+
+def read(url: str, jobs: list[str], pipe: Connection) -> None:
+    """Runs in a process of its own, so that the generator does not delay it."""
+    seen, viewed_s = Seen(findings={job: {} for job in jobs}), time.monotonic()
+    with httpx.Client(base_url=f"{url}/api/v1/jobs/", timeout=60, trust_env=False) as http:
+        while not pipe.poll(HEALTH_PERIOD_S):
+            for job in jobs:
+                began_s = time.monotonic()
+                response = http.get(f"{job}/health")
+                if response.status_code != 404:
+                    seen.health_s.append(time.monotonic() - began_s)
+                    for each in response.raise_for_status().json()["findings"]:
+                        said = (each["kind"], tuple(each["culprits"]))
+                        seen.findings[job].setdefault(said, time.monotonic())
+            if seen.health_s and time.monotonic() - viewed_s >= VIEW_PERIOD_S:
+                viewed_s = time.monotonic()
+                for view in VIEWS:
+                    http.get(f"{jobs[0]}/{view}").raise_for_status()
+    pipe.send(seen)
+
+
+@contextmanager
+def running_server(location: str) -> Iterator[tuple[str, psutil.Process]]:
+    command = [sys.executable, "-m", "rankwatch", "serve", "--port", "0", "--db", location]
+    command += ["--hang-after", str(HANG_AFTER_S)]
+    with tempfile.NamedTemporaryFile("r") as log, open(log.name, "a") as output:
+        server = subprocess.Popen(command, stdout=output, stderr=output)
+        try:
+            while not (address := re.search(r"at (http://\S+)\n", Path(log.name).read_text())):
+                if server.poll() is not None:
+                    raise SystemExit(log.read())
+                time.sleep(0.1)
+            httpx.get(f"{address[1]}/healthz", timeout=60, trust_env=False)
+            log.read()
+            yield address[1], psutil.Process(server.pid)
+        finally:
+            server.terminate()
+            server.wait()
+            print(log.read(), end="", file=sys.stderr)
+
+
+def stored(location: str) -> tuple[int, int]:
+    """The events in the database, and the bytes of all its tables and indexes."""
+    with closing(Store.open(location)) as store, store.database.reading() as connection:
+        events = connection.scalar(sa.select(sa.func.sum(blocks.c.events))) or 0
+        if store.database.is_sqlite:
+            return events, Path(location).stat().st_size
+        sizes = (sa.select(sa.func.pg_total_relation_size(name)) for name in metadata.tables)
+        return events, sum(connection.scalar(size) for size in sizes)
+
+
+def delay_s(seen: Seen, cluster: Cluster, sent: Sent) -> float:
+    findings = seen.findings[cluster.job]
+    if list(findings) != [("stall", (cluster.culprit,))]:
+        raise SystemExit(f"the findings on {cluster.job} are wrong: {str(list(findings))[:300]}")
+    return min(findings.values()) - sent.moment_s(cluster.stall_us)
+
+
+def measure(plan: Plan, location: str) -> None:
+    events_before, bytes_before = stored(location)
+    marks: list[tuple[float, int, float]] = []  # the server's CPU time, events, the time
+    with running_server(location) as (url, server):
+        ours, theirs = multiprocessing.Pipe()
+        arguments = (url, [plan.large.job, plan.small.job], theirs)
+        reader = multiprocessing.Process(target=read, args=arguments, daemon=True)
+        reader.start()
+        theirs.close()
+        sent = Sent()
+
+        def mark() -> None:
+            marks.append((sum(server.cpu_times()[:2]), sent.events, time.monotonic()))
+
+        for at_s in (WARM_UP_S, plan.seconds):
+            threading.Timer(at_s, mark).start()
+        uvloop.run(send(url, plan.reports, sent))
+        ours.send("stop")
+        seen: Seen = ours.recv()
+        status = Path(f"/proc/{server.pid}/status").read_text()
+        peak_mb = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+    events, size_bytes = np.subtract(stored(location), (events_before, bytes_before))
+    planned = sum(report.events for report in plan.reports)
+    cpu_s, taken, wall_s = np.subtract(marks[1], marks[0])
+    samples = [data for report in plan.reports for _, data in report.blocks]
+    middle = len(samples) // 2
+    slow = baseline.events_a_cpu_second(location, samples[middle : middle + BASELINE_BLOCKS])
+    print(
+        f"{plan.large.ranks} ranks: {events:,} of {planned:,} events stored, "
+        f"{size_bytes / events:.1f} bytes each\n"
+        f"  {taken / wall_s:,.0f} events/s on {cpu_s / wall_s:.2f} cores: "
+        f"{taken / cpu_s:,.0f} a CPU-second, {taken / cpu_s / slow:.0f} times the {slow:,.0f} of "
+        "a row an event\n"
+        f"  peak memory {peak_mb:.0f} MB; health p99 {1e3 * np.quantile(seen.health_s, 0.99):.0f} "
+        f"ms of {len(seen.health_s)}; acknowledgement p99 {np.quantile(sent.delays_s, 0.99):.2f} "
+        f"s, {sent.retries} retries",
+        flush=True,
+    )
+    print(
+        f"  stall named after {delay_s(seen, plan.small, sent):.1f} s in the small job and "
+        f"{delay_s(seen, plan.large, sent):.1f} s in the large, with --hang-after {HANG_AFTER_S}"
+    )
+    if events != planned:
+        raise SystemExit("events were lost or stored twice")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 4096, 16384])
+    parser.add_argument("--seconds", type=int, default=20)
+    parser.add_argument("--db", metavar="POSTGRESQL_URL")
+    args = parser.parse_args()
+    if args.seconds < 2 * WARM_UP_S or any(ranks < 16 or ranks % 16 for ranks in args.ranks):
+        parser.error(f"--seconds must be {2 * WARM_UP_S} or more, and --ranks multiples of 16")
+    for ranks in args.ranks:
+        with tempfile.TemporaryDirectory() as folder:
+            measure(Plan.of(ranks, args.seconds), args.db or f"{folder}/scale.db")
+
+
+if __name__ == "__main__":
+    main()

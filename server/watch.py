@@ -1,0 +1,182 @@
+"""One attempt under this server's monitor: its judge, its tallies, and how far each has read."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+
+from rankwatch.protocol.columns import Events
+from rankwatch.server.analysis import Judge, Limits, Verdict
+from rankwatch.server.background import OpenTally, Tally
+from rankwatch.server.decoding import judgeable_states
+from rankwatch.server.feed import Follower, feed
+from rankwatch.server.store import ConflictError, Job, Store, SupersededError, UnavailableError
+
+GIVE_UP_US = 3_600_000_000
+_REPLAYED_BLOCKS = 4096
+_REPLAYED_EVENTS = 500_000
+_CHECKPOINT_US = 10_000_000
+_REST_US_A_RANK = 40  # between two verdicts on a job that reports
+_LONGEST_BUSY_REST_US = 700_000
+_LONGEST_IDLE_REST_US = 10_000_000
+_IDLE_RESTS = 20  # a job without news rests for this fraction of the time that it has had none
+_LONGEST_LAG_US = 30_000_000
+_CLOCK_SLACK_US = 60_000_000
+_SKIPPED = "The server fell behind, so not every finished collective was compared across ranks."
+
+_log = logging.getLogger("rankwatch")
+
+
+class Watch:
+    """After any exception it must be thrown away, because it may have seen half of an update."""
+
+    def __init__(
+        self, store: Store, job_id: int, limits: Limits, now_us: int, tallies: Sequence[OpenTally]
+    ) -> None:
+        self._store = store
+        self._limits = limits
+        job = self._job = store.claims.begin_term(job_id)
+        with store.reading() as reader:
+            records = reader.records(job.id)
+        self._judge = Judge(job.world_size, limits, list(records), now_us)
+        self._saved = Verdict(status=job.status, records=records, note=job.note)
+        self._saved_position = job.judged_position
+        self._since_us = self._saved_us = self._news_us = self._caught_up_us = now_us
+        self._judged_us: int | None = None
+        self._position = 0  # of the states and facts
+        self._has_skipped = False
+        replay_from = job.position if job.imported else min(self._tail(), job.judged_position)
+        self._judged = Follower(replay_from, self._show_judge)
+        self._tallies: dict[Tally, Follower] = {}
+        for open_tally in tallies:
+            with self._sparing_the_verdict(None):
+                tally = open_tally(store, job)
+                self._tallies[tally] = Follower(tally.position, partial(self._show_tally, tally))
+
+    @property
+    def term(self) -> int:
+        return self._job.term
+
+    def resume(self, now_us: int) -> None:
+        self._judge.resume(now_us)
+        self._since_us = now_us
+
+    def attend(self, job: Job, now_us: int) -> bool:
+        """Read what is new, judge, and save the verdict. Returns whether the job is now settled."""
+        has_news = job.position != self._position or not self._is_caught_up()
+        if self._may_rest(has_news, now_us):
+            self._judge.rest(now_us)
+            return False
+        self._judged_us = now_us
+        if has_news:
+            self._news_us = now_us
+            job = self._catch_up(job, now_us)
+        if job.imported:
+            verdict, is_over = self._saved, True
+        else:
+            verdict = self._verdict(now_us)
+            # The second condition gives agents time to find a server that was away for long.
+            is_over = verdict.ended or (
+                now_us - job.updated_us > GIVE_UP_US
+                and now_us - self._since_us > 2 * self._limits.silent_after_us
+            )
+        settle = is_over and self._is_caught_up()
+        for tally, follower in list(self._tallies.items()):
+            with self._sparing_the_verdict(tally):
+                tally.save(follower.position, now_us, final=settle)
+        return self._save(verdict, settle, now_us)
+
+    def _may_rest(self, has_news: bool, now_us: int) -> bool:
+        if self._judged_us is None or not self._is_caught_up():
+            return False
+        rest_us = min(self._job.world_size * _REST_US_A_RANK, _LONGEST_BUSY_REST_US)
+        if not has_news:
+            idle_us = now_us - max(self._news_us, self._since_us)
+            rest_us = max(rest_us, min(idle_us // _IDLE_RESTS, _LONGEST_IDLE_REST_US))
+        return 0 < now_us - self._judged_us < rest_us
+
+    def _is_caught_up(self) -> bool:
+        return all(each.position >= self._position for each in self._followers())
+
+    def _followers(self) -> list[Follower]:
+        return [self._judged, *self._tallies.values()]
+
+    def _catch_up(self, job: Job, now_us: int) -> Job:
+        if job.imported:
+            self._judged.position = job.position
+        else:
+            job = self._read_states(now_us)
+        self._position = job.position
+        feed(self._store, job.id, self._followers(), job.position)
+        return job
+
+    def _read_states(self, now_us: int) -> Job:
+        with self._store.reading() as reader:
+            try:
+                job = reader.job_by_id(self._job.id)  # as of this reader's moment
+            except LookupError:
+                raise SupersededError("the job has been deleted") from None
+            streams = reader.streams(job.id, self._position)
+            facts = reader.facts(job.id, self._position)
+        for stream, state in zip(streams, judgeable_states(streams), strict=True):
+            offset_us = stream.offset_us
+            if stream.reported_us > now_us + _CLOCK_SLACK_US:  # our clock has been set back since
+                offset_us = self._since_us - stream.taken_us
+            self._judge.observe_host(
+                stream.stream, stream.host, state, stream.taken_us, offset_us, stream.behind
+            )
+        for offset_us, stored in groupby(facts, lambda each: each.offset_us):
+            self._judge.observe_facts([each.fact for each in stored], offset_us)
+        return job
+
+    def _verdict(self, now_us: int) -> Verdict:
+        is_behind = self._judged.position < self._position
+        if not is_behind:
+            self._caught_up_us = now_us
+        elif now_us - self._caught_up_us > _LONGEST_LAG_US:
+            # A hang is told from the states alone, but a proof waits for the events.
+            self._judged.position = max(self._judged.position, self._tail())
+            self._caught_up_us, self._has_skipped = now_us, True
+        verdict = self._judge.judge(now_us, events_are_missing=is_behind)
+        if self._has_skipped:
+            return replace(verdict, note=f"{verdict.note} {_SKIPPED}".strip())
+        return verdict
+
+    def _tail(self) -> int:
+        with self._store.reading() as reader:
+            return reader.tail_start(self._job.id, _REPLAYED_BLOCKS, _REPLAYED_EVENTS)
+
+    def _save(self, verdict: Verdict, settle: bool, now_us: int) -> bool:
+        position = self._judged.position
+        checkpoint = position != self._saved_position and now_us - self._saved_us > _CHECKPOINT_US
+        if not (settle or checkpoint or verdict != self._saved):
+            return False
+        saved = self._saved.records
+        self._saved = replace(verdict, records=list(verdict.records))
+        self._saved_position, self._saved_us = position, now_us
+        return self._store.save_verdict(
+            self._job.id, verdict, position, settle=settle, saved=saved, term=self.term
+        )
+
+    def _show_judge(self, events: Events) -> None:
+        self._judge.observe_events(events)
+        self._judge.digest()
+
+    def _show_tally(self, tally: Tally, events: Events) -> None:
+        if tally in self._tallies:
+            with self._sparing_the_verdict(tally):
+                tally.add(events)
+
+    @contextmanager
+    def _sparing_the_verdict(self, tally: Tally | None) -> Iterator[None]:
+        try:
+            yield
+        except (UnavailableError, SupersededError, ConflictError):
+            raise
+        except Exception:
+            _log.exception("cannot sum up job %r; this is a bug in rankwatch", self._job.name)
+            self._store.counters.monitor_failures += 1
+            if tally is not None:
+                del self._tallies[tally]
