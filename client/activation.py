@@ -29,9 +29,16 @@ def activate(server: str | None, job: str | None, token: str | None) -> None:
     except ValueError as error:
         warn_once("settings", f"{error}. Training goes on, unobserved.")
         return
+    _activate_with(settings)
+
+
+@guarded
+def _activate_with(settings: Settings) -> None:
+    if session.current is not None:
+        return
     first_call = session.settings is None
     session.settings = settings
-    if not under_run:
+    if "RANKWATCH_HOME" not in os.environ:
         _pass_to_spawned_children(settings)
     if first_call:
         atexit.register(session.close)
@@ -47,10 +54,10 @@ class _Activator:
     """Activates the process that unpickles it."""
 
     def __init__(self, settings: Settings) -> None:
-        self._arguments = (settings.server, settings.job, settings.token)
+        self._settings = settings
 
-    def __reduce__(self) -> tuple[object, tuple[str, str, str]]:
-        return activate, self._arguments
+    def __reduce__(self) -> tuple[object, tuple[Settings]]:
+        return _activate_with, (self._settings,)
 
 
 def _pass_to_spawned_children(settings: Settings) -> None:

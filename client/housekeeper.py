@@ -10,34 +10,27 @@ from collections.abc import Callable
 
 from rankwatch.client import job_folder
 from rankwatch.client.farewell import Farewell
+from rankwatch.client.keeper import AgentKeeper
 from rankwatch.client.recorder import Recorder
 from rankwatch.client.safety import guarded, warn_once
-from rankwatch.client.settings import Settings
 from rankwatch.client.user_code import frames_from, stack_text
 from rankwatch.protocol.facts import Stack
 from rankwatch.protocol.ring import Word
 
 CHORES_PERIOD_S = 0.25
-_AGENT_CHECK_PERIOD_S = 2.0
-_MAX_AGENT_RESTARTS = 5
 _STOP_LIMIT_S = 0.3
 
 
 class Housekeeper:
-    def __init__(
-        self, recorder: Recorder, farewell: Farewell, folder: str, settings: Settings
-    ) -> None:
+    def __init__(self, recorder: Recorder, farewell: Farewell, keeper: AgentKeeper) -> None:
         self._recorder = recorder
         self._farewell = farewell
-        self._folder = folder
-        self._settings = settings
+        self._keeper = keeper
         self._pollers: list[Callable[[], float | None]] = []
         self._finalizers: list[Callable[[], None]] = []
         self._wake = threading.Event()
         self._stopping = False
         self._answered_request = 0
-        self._agent_restarts = 0
-        self._next_agent_check_s = time.monotonic() + _AGENT_CHECK_PERIOD_S
         self._thread = threading.Thread(target=self._run, name="rankwatch", daemon=True)
 
     def add_poller(self, poll: Callable[[], float | None], finalize: Callable[[], None]) -> None:
@@ -61,7 +54,7 @@ class Housekeeper:
             finalize()
 
     def print_notices(self) -> None:
-        for message in job_folder.claim_notices(self._folder):
+        for message in job_folder.claim_notices(self._keeper.folder):
             warn_once(message, message)
 
     def _run(self) -> None:
@@ -88,18 +81,7 @@ class Housekeeper:
         if words[Word.STACK_REQUEST] != self._answered_request:
             self._answered_request = words[Word.STACK_REQUEST]
             self._tell_stack()
-        if time.monotonic() >= self._next_agent_check_s:
-            self._next_agent_check_s = time.monotonic() + _AGENT_CHECK_PERIOD_S
-            self.keep_agent_running()
-
-    def keep_agent_running(self) -> None:
-        if self._agent_restarts >= _MAX_AGENT_RESTARTS:
-            warn_once("agent", "the agent keeps stopping. Training goes on, unobserved.")
-            return
-        try:
-            self._agent_restarts += job_folder.ensure_agent(self._folder, self._settings)
-        except OSError as error:
-            warn_once("agent", f"cannot start the agent ({error}). Training goes on, unobserved.")
+        self._keeper.check_if_due()
 
     def _tell_stack(self) -> None:
         code_map = self._recorder.sites.code_map

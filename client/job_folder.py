@@ -5,45 +5,82 @@ fails while a ring is in it, so a rank that arrives just then is never left with
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
 import socket
 import stat
-import subprocess
-import sys
-import tempfile
 import time
 
-import rankwatch
 from rankwatch.client.settings import Settings
 from rankwatch.protocol.names import content_id
 
 _NOTICE_PREFIX = "notice-"
 _SAID_PREFIX = "said-"
-MESSAGE_PREFIXES = (_NOTICE_PREFIX, _SAID_PREFIX)
+_VOUCHER = "server-exists"
 _SHARED_MEMORY = "/dev/shm"
 # A container's 64 MB belongs to NCCL and the DataLoader. The size, not the free space, decides,
-# because every rank must come to the same answer.
+# so that every rank comes to the same answer.
 _SMALLEST_SHARED_MEMORY_BYTES = 512 << 20
+_SPARE_BYTES = 256 << 20  # or a twentieth of a small file system
 
 
-def folder_of(settings: Settings) -> str:
+def folders_of(settings: Settings) -> list[str]:
+    """Where the job's folder may be, best first. A rank that finds one full tries the next."""
     # Containers can share /dev/shm, but an agent can watch only the pids of its own namespace.
     namespace = str(os.stat("/proc/self/ns/pid").st_ino)
-    key = content_id(settings.server, settings.job, settings.token, socket.gethostname(), namespace)
-    return os.path.join(base_folder(), f"rankwatch-{os.getuid()}-{key:016x}")
+    # Others can list the name, so it holds too little of the token to test a guess against.
+    token = str(content_id(settings.token) % 256)
+    place = (settings.server, settings.record, socket.gethostname(), namespace)
+    name = f"{name_prefix()}{content_id(settings.job, token, *place):016x}"
+    return [os.path.join(base, name) for base in base_folders()]
 
 
-def base_folder() -> str:
+def name_prefix() -> str:
+    return f"rankwatch-{os.getuid()}-"
+
+
+def spool_of(folder: str) -> str:
+    """Where the agent of a job's folder keeps a backlog."""
+    base = os.environ.get("RANKWATCH_SPOOL_DIR") or _temporary_folder()
+    return os.path.join(os.path.abspath(base), f"{name_prefix()}{content_id(folder):016x}-spool")
+
+
+def base_folders() -> list[str]:
     if chosen := os.environ.get("RANKWATCH_RING_DIR"):
-        return os.path.abspath(chosen)
+        return [os.path.abspath(chosen)]
     with contextlib.suppress(OSError):
         space = os.statvfs(_SHARED_MEMORY)
         roomy = space.f_blocks * space.f_frsize >= _SMALLEST_SHARED_MEMORY_BYTES
         if roomy and os.access(_SHARED_MEMORY, os.W_OK):
-            return _SHARED_MEMORY
-    return tempfile.gettempdir()
+            return [_SHARED_MEMORY, _temporary_folder()]
+    return [_temporary_folder(), _SHARED_MEMORY]
+
+
+def _temporary_folder() -> str:
+    """Not `tempfile`'s answer, which on a full disk is the working folder, or an error."""
+    chosen = os.environ.get("TMPDIR", "")
+    return os.path.abspath(chosen) if os.path.isdir(chosen) else "/tmp"
+
+
+def is_ours(folder: str) -> bool:
+    try:
+        return _is_our_folder(os.lstat(folder))
+    except OSError:
+        return False
+
+
+def _is_our_folder(status: os.stat_result) -> bool:
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+
+
+def check_room(descriptor: int, size_bytes: int) -> None:
+    """Raises OSError rather than take the last of a disk: the job's checkpoint may need it."""
+    space = os.fstatvfs(descriptor)
+    spare_bytes = min(_SPARE_BYTES, space.f_blocks * space.f_frsize // 20)
+    if space.f_blocks and space.f_bavail * space.f_frsize - size_bytes < spare_bytes:
+        raise OSError(errno.ENOSPC, "the disk is nearly full")
 
 
 def create_file(path: str) -> int:
@@ -53,47 +90,42 @@ def create_file(path: str) -> int:
         with contextlib.suppress(FileExistsError):
             os.mkdir(folder, 0o700)
         with contextlib.suppress(FileNotFoundError):  # an agent that was leaving removed it
-            status = os.lstat(folder)
-            if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
+            if not _is_our_folder(os.lstat(folder)):
                 raise PermissionError(f"{folder} belongs to someone else")
             return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     raise FileNotFoundError(f"{folder} keeps disappearing")
 
 
-def ensure_agent(folder: str, settings: Settings) -> bool:
-    """Start an agent unless one holds the folder. Returns whether one was started."""
-    lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+def has_agent(folder: str) -> bool:
+    with contextlib.suppress(OSError):
+        lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return False
-        environ = os.environ | settings.as_environment() | {"OPENBLAS_NUM_THREADS": "1"}
-        environ.pop("RANKWATCH_HOME", None)
-        # That of `rankwatch run` has NumPy, but may be missing in a container or on another host.
-        python = shutil.which(environ.get("RANKWATCH_PYTHON", "")) or sys.executable
-        home = os.path.dirname(os.path.dirname(os.path.abspath(rankwatch.__file__)))
-        # Appended, so that the folder we came from cannot shadow that Python's own packages.
-        program = (
-            f"import sys; sys.path.append({home!r}); "
-            "from rankwatch.client.agent.start import start; start()"
-        )
-        # Through a shell's `&` and in a session of its own, the agent is nobody's child, holds
-        # none of the job's pipes, and outlives a launcher that kills the rank's process group.
-        subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", python, "-c", program, "rankwatch-agent", folder],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env=environ,
-            pass_fds=[lock],
-            start_new_session=True,
-            check=False,
-        )
-        return True
-    finally:
-        os.close(lock)
+            return True
+        finally:
+            os.close(lock)
+    return False
+
+
+def rank_files(folder: str) -> dict[str, int]:
+    """The names of the files that ranks made, with their pids."""
+    pids = {name: name.partition("-")[0] for name in os.listdir(folder)}
+    return {name: int(pid) for name, pid in pids.items() if pid.isdecimal()}
+
+
+def remove_if_unused(folder: str) -> bool:
+    """Remove a job's folder and its spool, unless a rank has files there. True if it is gone."""
+    with contextlib.suppress(OSError):
+        names = os.listdir(folder)
+        if is_ours(folder) and not rank_files(folder):
+            if is_ours(spool := spool_of(folder)):
+                shutil.rmtree(spool, ignore_errors=True)
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(os.path.join(folder, name))
+            os.rmdir(folder)
+    return not os.path.exists(folder)
 
 
 def is_first_to_say(folder: str, topic: str) -> bool:
@@ -104,6 +136,16 @@ def is_first_to_say(folder: str, topic: str) -> bool:
     except OSError as error:
         return not isinstance(error, FileExistsError)
     return True
+
+
+def vouch_for_server(folder: str) -> None:
+    """Tell the agent that a server that does not answer is slow or away, and no wrong address."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(os.path.join(folder, _VOUCHER), os.O_WRONLY | os.O_CREAT, 0o600))
+
+
+def server_is_vouched_for(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, _VOUCHER))
 
 
 def post_notice(folder: str, message: str) -> None:

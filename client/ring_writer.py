@@ -8,7 +8,7 @@ import time
 from collections import deque
 from dataclasses import asdict
 
-from rankwatch.client.job_folder import create_file
+from rankwatch.client.job_folder import create_file, remove_if_unused
 from rankwatch.protocol import ring
 from rankwatch.protocol.facts import FACT_KINDS, Fact
 from rankwatch.protocol.ring import Layout, Word
@@ -18,12 +18,12 @@ _MAX_NOTES_BYTES = 64 << 20
 
 class RingWriter:
     def __init__(self, folder: str, layout: Layout, join: dict[str, object]) -> None:
-        stem = os.path.join(folder, f"{os.getpid()}-{time.monotonic_ns()}")
+        stem = self._stem = os.path.join(folder, f"{os.getpid()}-{time.monotonic_ns()}")
         self.layout = layout
         self._notes_path = stem + ring.NOTES_SUFFIX
         self._notes_bytes = 0
-        os.close(create_file(self._notes_path))
         try:
+            os.close(create_file(self._notes_path))
             self.append_note("join", join)
             self.memory = _allocate(stem + ".new", layout.total_bytes)
             self.words = memoryview(self.memory)[: ring.HEADER_BYTES].cast("Q")
@@ -35,11 +35,7 @@ class RingWriter:
             self.words[Word.BACKLOG_SLOTS] = layout.backlog_slots
             os.rename(stem + ".new", stem + ring.RING_SUFFIX)
         except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(self._notes_path)
-                os.unlink(stem + ".new")
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)
+            self.remove()
             raise
         # The offsets of the slots that are free.
         self.free_open = deque(range(layout.open_offset, layout.log_offset, ring.RECORD.size))
@@ -47,6 +43,13 @@ class RingWriter:
         self.free_backlog = deque(
             range(layout.backlog_offset, layout.open_offset, ring.BACKLOG.size)
         )
+
+    def remove(self) -> None:
+        """Remove the files, which is the agent's task wherever there is one."""
+        for suffix in (".new", ring.RING_SUFFIX, ring.NOTES_SUFFIX):
+            with contextlib.suppress(OSError):
+                os.unlink(self._stem + suffix)
+        remove_if_unused(os.path.dirname(self._stem))
 
     def tell(self, fact: Fact) -> None:
         """Append a fact to the notes. One that does not fit is counted as lost."""

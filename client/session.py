@@ -1,5 +1,6 @@
 """This process's life as a rank: joining a job, being forked, and leaving."""
 
+import contextlib
 import importlib.util
 import multiprocessing.util
 import os
@@ -12,6 +13,7 @@ import rankwatch
 from rankwatch.client import job_folder, safety
 from rankwatch.client.farewell import Farewell
 from rankwatch.client.housekeeper import Housekeeper
+from rankwatch.client.keeper import AgentKeeper
 from rankwatch.client.recorder import Recorder
 from rankwatch.client.ring_writer import RingWriter
 from rankwatch.client.safety import guarded, warn_once
@@ -32,7 +34,6 @@ current: "Session | None" = None
 class Session:
     def __init__(self, settings: Settings, rank: int, world_size: int, code_map: CodeMap) -> None:
         self.world_size = world_size
-        folder = job_folder.folder_of(settings)
         join = {
             "rank": rank,
             "world_size": world_size,
@@ -40,13 +41,16 @@ class Session:
             "joined_us": time.monotonic_ns() // 1000,
             "launch": launch_key(os.environ),
             "code_map": asdict(code_map),
+            "report": os.environ.get("RANKWATCH_REPORT", ""),
         }
-        self.recorder = Recorder(rank, RingWriter(folder, ring_layout(), join), code_map)
+        folder, writer = _create_ring(settings, join)
+        self.recorder = Recorder(rank, writer, code_map)
         safety.job_folder_path = folder
         self._farewell = Farewell(self.recorder)
-        self.housekeeper = Housekeeper(self.recorder, self._farewell, folder, settings)
+        self._keeper = AgentKeeper(folder, settings)
+        self.housekeeper = Housekeeper(self.recorder, self._farewell, self._keeper)
         self._closed = False
-        job_folder.ensure_agent(folder, settings)
+        self._keeper.check()
         self.housekeeper.start()
 
     def introduce(self, hook: str, versions: dict[str, str]) -> None:
@@ -76,12 +80,14 @@ class Session:
         self._farewell.tell()
         words = self.recorder.writer.words
         words[Word.CLOSING] = 1
-        self.housekeeper.keep_agent_running()  # or nobody would report, and remove our files
+        self._keeper.check()  # or nobody would report, and remove our files
         limit_s = _FLUSH_LIMIT_UNDER_RUN_S if "RANKWATCH_HOME" in os.environ else _FLUSH_LIMIT_S
         deadline_s = time.monotonic() + limit_s
         while not words[Word.FLUSHED] and time.monotonic() < deadline_s:
             time.sleep(0.005)
         self.housekeeper.print_notices()
+        if not words[Word.FLUSHED] and self._keeper.is_hopeless():
+            self.recorder.writer.remove()
 
     def leave(self) -> None:
         """End this rank while the process goes on, to join another job."""
@@ -127,6 +133,15 @@ def forget() -> None:
     """A forked child, such as a DataLoader worker, is not this rank, and leaves its ring alone."""
     global current
     current = None
+
+
+def _create_ring(settings: Settings, join: dict[str, object]) -> tuple[str, RingWriter]:
+    layout = ring_layout()
+    *better, last = job_folder.folders_of(settings)
+    for folder in better:
+        with contextlib.suppress(OSError):
+            return folder, RingWriter(folder, layout, join)
+    return last, RingWriter(last, layout, join)
 
 
 def ring_layout() -> Layout:

@@ -20,9 +20,10 @@ _MAX_REPORTED_SETTINGS = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    server: str
+    server: str  # empty if it only records
     job: str
     token: str = field(default="", repr=False)
+    record: str = ""  # the absolute path of the folder for a recording
 
     @classmethod
     def resolve(cls, server: str | None, job: str | None, token: str | None) -> "Settings":
@@ -30,10 +31,13 @@ class Settings:
         environ = os.environ
         script = sys.argv[0] if sys.argv else ""
         name = job or environ.get("RANKWATCH_JOB") or default_job_name(environ, [script])
+        record = environ.get("RANKWATCH_RECORD", "")
+        server = server or environ.get("RANKWATCH_SERVER") or ("" if record else DEFAULT_SERVER)
         return cls(
-            server=check_server_url(server or environ.get("RANKWATCH_SERVER") or DEFAULT_SERVER),
+            server=server and check_server_url(server),
             job=check_job_name(str(name)),
             token=check_token(token or environ.get("RANKWATCH_TOKEN", "")),
+            record=record and os.path.abspath(record),
         )
 
     def as_environment(self) -> dict[str, str]:
@@ -41,6 +45,7 @@ class Settings:
             "RANKWATCH_SERVER": self.server,
             "RANKWATCH_JOB": self.job,
             "RANKWATCH_TOKEN": self.token,
+            "RANKWATCH_RECORD": self.record,
         }
 
 

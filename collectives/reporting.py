@@ -33,7 +33,8 @@ class Reporter:
         self._group: RecordedGroup | None = None
         self._site = 0
         self._unrecorded: Counter[tuple[int, int]] = Counter()  # by lane
-        if session.settings is None and {"RANKWATCH_HOME", "RANKWATCH_SERVER"} & set(os.environ):
+        asked = {"RANKWATCH_HOME", "RANKWATCH_SERVER", "RANKWATCH_RECORD"} & set(os.environ)
+        if session.settings is None and asked:
             activation.activate(None, None, None)
         if session.settings is None:
             activation.latecomers.append(self._attach)

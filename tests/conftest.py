@@ -10,6 +10,7 @@ from tests.support.server import ServerProcess
 # A developer's own settings would send the tests' jobs to a real server.
 for _setting in ("SERVER", "TOKEN", "JOB", "DB", "HOST", "PORT", "HANG_AFTER", "STARTUP_AFTER"):
     os.environ.pop(f"RANKWATCH_{_setting}", None)
+os.environ.pop("RANKWATCH_RECORD", None)
 for _setting in ("READ_TOKEN", "PUBLIC_URL", "TLS_CERT", "TLS_KEY", "WEBHOOK"):
     os.environ.pop(f"RANKWATCH_{_setting}", None)
 os.environ["RANKWATCH_STRICT"] = "1"

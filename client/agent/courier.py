@@ -1,4 +1,4 @@
-"""Decides when to post, retries with backoff, and warns once when the server stays away."""
+"""Decides when to post to one destination, retries with backoff, and warns if it stays away."""
 
 import random
 import time
@@ -6,130 +6,167 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from rankwatch.client.agent.background import Background
-from rankwatch.client.agent.outbox import Block
-from rankwatch.client.agent.ranks import JoinedRank
+from rankwatch.client.agent.destination import (
+    Acknowledgement,
+    DeliveryError,
+    Destination,
+    Failure,
+)
+from rankwatch.client.agent.outbox import Outbox
+from rankwatch.client.agent.spool import Block
 from rankwatch.client.agent.streams import Stream
-from rankwatch.client.agent.uplink import Acknowledgement, DeliveryError, Uplink
-from rankwatch.client.settings import Settings
-from rankwatch.protocol.batch import Batch, encode_batch
-from rankwatch.protocol.ring import Word
+from rankwatch.protocol.batch import Batch
 
 _RETRY_DELAYS_S = (0.1, 2.0)
 _LONGEST_RETRY_AFTER_S = 30.0
+_JITTER = 0.5  # so that hosts which failed together do not come back together
+_REPORT_PERIODS_S = (0.1, 5.0)
+# The first batch after a failure is small, so that the newest state gets through at once.
+_BATCH_BYTES = (32 << 10, 2 << 20)
 _WARN_AFTER_S = 3.0  # a restart of the server is not worth a warning
-_WARN_AT_EXIT_AFTER_S = 2.0  # for a server that has never answered, and may still be loading
+_STUCK_FAILING_S = 0.3
+_STUCK_SILENT_S = 2.0
+# How long we stay after the last rank, by how the last post failed.
+_PATIENCE_S = {Failure.ABSENT: 5.0, Failure.DENIED: 0.6, Failure.REFUSED: 0.6}
+_LONGEST_PATIENCE_S = 30.0
+_PATIENCE_WITH_STRANGER_S = {True: 0.6, False: 5.0}  # by whether it is failing
 
 
 class Courier:
-    def __init__(self, settings: Settings, warn: Callable[[str], None], *, under_run: bool) -> None:
+    def __init__(self, destination: Destination, warn_once: Callable[[str], None]) -> None:
+        self.destination = destination
         self.posts = Background()
         self.hang_after_s = 10.0
-        self.is_failing = False
-        self.acknowledged_s = 0.0
-        self.in_flight: Stream | None = None
-        self._server = settings.server
-        self._uplink = Uplink(settings)
-        self._warn = warn
-        self._has_warned = False
-        self._count_is_told = under_run  # that command says it, in its closing line
+        self.report_period_s = 0.5
+        self._acknowledged_s = 0.0
+        self._failure: Failure | None = None
+        self._in_flight: Stream | None = None
+        self._warn_once = warn_once
         self._cause = "no answer"
+        self._batch_bytes = _BATCH_BYTES[0]
         self._unanswered_since_s = 0.0
         self._retry_delay_s = 0.0
         self._next_try_s = 0.0
         self._turn = 0
 
+    def outbox(self, stream: Stream) -> Outbox:
+        return stream.shipment.outboxes[self.destination.account_word]
+
+    def has_delivered(self, stream: Stream) -> bool:
+        return self.outbox(stream).is_empty and self._in_flight is not stream
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a process that is leaving would wait for us in vain."""
+        return self._unanswered_s >= (_STUCK_FAILING_S if self._failure else _STUCK_SILENT_S)
+
+    @property
+    def is_away(self) -> bool:
+        """Stuck, and not merely slow."""
+        return self.is_stuck and bool(self._failure or not self.destination.is_known_to_exist)
+
+    def is_done_or_stuck(self, streams: Sequence[Stream]) -> bool:
+        return self.is_stuck or all(map(self.has_delivered, streams))
+
+    def has_run_out_of_patience(self, job_ended_s: float) -> bool:
+        if self.destination.is_known_to_exist:
+            patience_s = _PATIENCE_S.get(self._failure or Failure.UNCLEAR, _LONGEST_PATIENCE_S)
+        else:
+            patience_s = _PATIENCE_WITH_STRANGER_S[self._failure is not None]
+        return time.monotonic() - max(job_ended_s, self._acknowledged_s) > patience_s
+
+    @property
+    def _unanswered_s(self) -> float:
+        return time.monotonic() - self._unanswered_since_s if self._unanswered_since_s else 0.0
+
     def work(self, streams: Sequence[Stream]) -> None:
         """Post one stream's news, unless a post is under way or we are backing off."""
-        now_s = time.monotonic()
-        closing = [rank for stream in streams for rank in stream.closing]
-        if self._unanswered_since_s:
-            patience_s = _WARN_AFTER_S
-            if closing and (self.is_failing or not self.acknowledged_s):
-                patience_s = 0.0 if self.is_failing else _WARN_AT_EXIT_AFTER_S
-            if now_s - self._unanswered_since_s >= patience_s:
-                if self.is_failing or not self.acknowledged_s:
-                    self._warn_unreachable()
-                    self._tell_undelivered(streams)
-                _release(closing)
-        ready = [stream for stream in streams if stream.has_news or not stream.outbox.is_empty]
-        if self.in_flight or not ready or now_s < self._next_try_s:
+        is_leaving = any(stream.closing for stream in streams)
+        if (is_leaving or self._unanswered_s >= _WARN_AFTER_S) and self.is_away:
+            self._warn_unreachable()
+        ready = [stream for stream in streams if not self.outbox(stream).is_empty]
+        if self._in_flight or not ready or time.monotonic() < self._next_try_s:
             return
-        for stream in ready:  # not while a post is under way: its blocks may yet be stored
-            stream.settle([], stream.outbox.shed(), lost=True)
         # An attempt is introduced before its successor, so that they are numbered in order.
         self._turn += 1
-        unknown = (stream for stream in ready if not stream.was_acknowledged)
-        stream = self.in_flight = next(unknown, ready[self._turn % len(ready)])
-        batch, blocks = stream.next_batch()
-        self._unanswered_since_s = self._unanswered_since_s or now_s
+        unknown = (stream for stream in ready if not self.outbox(stream).was_acknowledged)
+        stream = self._in_flight = next(unknown, ready[self._turn % len(ready)])
+        outbox = self.outbox(stream)
+        batch, blocks = stream.next_batch(outbox, self._batch_bytes)
+        self._unanswered_since_s = self._unanswered_since_s or time.monotonic()
         self.posts.submit(
-            partial(self._uplink.post, encode_batch(batch)),
+            partial(self.destination.post, batch, outbox.delivered),
             partial(self._on_answer, stream, batch, blocks, stream.closing),
         )
+
+    def hurry(self) -> None:
+        """Try again at once: a rank has ended, and there may be no later chance."""
+        if self._failure is not Failure.BUSY:
+            self._next_try_s = 0.0
 
     def _on_answer(
         self,
         stream: Stream,
         batch: Batch,
         blocks: list[Block],
-        closing: list[JoinedRank],
+        closing: set[int],
         answer: Acknowledgement | Exception,
     ) -> None:
-        self.in_flight = None
-        self.is_failing = isinstance(answer, Exception)
+        self._in_flight = None
         if isinstance(answer, Exception):
-            self._on_failure(stream, batch, blocks, answer)
+            error = answer
+            if not isinstance(error, DeliveryError):
+                error = DeliveryError(f"{type(error).__name__}: {error}", Failure.UNCLEAR)
+            self._on_failure(stream, batch, blocks, error)
             return
-        stream.settle(batch.facts, blocks, lost=False)
-        if answer.new_stream and stream.was_acknowledged:
-            stream.outbox.resend_facts()
-        stream.was_acknowledged = True
-        self.hang_after_s = answer.hang_after_s
-        self.acknowledged_s = time.monotonic()
-        self._unanswered_since_s = self._retry_delay_s = 0.0
+        outbox = self.outbox(stream)
+        outbox.forget(batch.facts)
+        stream.shipment.settle(outbox, blocks, delivered=True)
+        if answer.wants_facts or (answer.new_stream and outbox.was_acknowledged):
+            stream.shipment.resend_facts(outbox)
+        outbox.was_acknowledged = True
+        outbox.attempt = answer.attempt
         if not batch.behind:
-            _release(closing)
+            outbox.seen_off |= closing
+        shortest_s, longest_s = _REPORT_PERIODS_S
+        self.report_period_s = max(shortest_s, min(longest_s, answer.report_period_s))
+        self.hang_after_s = answer.hang_after_s
+        self._acknowledged_s = time.monotonic()
+        self._failure = None
+        self._batch_bytes = min(2 * self._batch_bytes, _BATCH_BYTES[1])
+        self._unanswered_since_s = self._retry_delay_s = 0.0
 
     def _on_failure(
-        self, stream: Stream, batch: Batch, blocks: list[Block], error: Exception
+        self, stream: Stream, batch: Batch, blocks: list[Block], error: DeliveryError
     ) -> None:
+        outbox = self.outbox(stream)
+        outbox.has_news = True
+        self._failure = error.failure
         self._cause = str(error)
-        stream.has_news = True
+        self._batch_bytes = _BATCH_BYTES[0]
+        if error.failure in (Failure.UNCLEAR, Failure.BUSY):
+            # The answer that we missed may have said that the database is a new one.
+            stream.shipment.resend_facts(outbox)
+        elif error.failure is Failure.REFUSED:
+            self._give_up_a_part(stream, batch, blocks)
         shortest_s, longest_s = _RETRY_DELAYS_S
         self._retry_delay_s = min(max(2 * self._retry_delay_s, shortest_s), longest_s)
-        delay_s = self._retry_delay_s
-        if isinstance(error, DeliveryError):
-            delay_s = max(delay_s, min(error.retry_after_s, _LONGEST_RETRY_AFTER_S))
-            if error.final:
-                stream.settle(batch.facts, blocks, lost=True)
-                self._warn_unreachable()
-        self._next_try_s = time.monotonic() + delay_s * random.uniform(1.0, 1.25)
+        delay_s = self._retry_delay_s * random.uniform(1 - _JITTER, 1)
+        asked_s = min(error.retry_after_s, _LONGEST_RETRY_AFTER_S) * random.uniform(1, 1 + _JITTER)
+        self._next_try_s = time.monotonic() + max(delay_s, asked_s)
 
-    def hurry(self) -> None:
-        """Try again at once: a rank has ended, and there may be no later chance."""
-        self._next_try_s = 0.0
+    def _give_up_a_part(self, stream: Stream, batch: Batch, blocks: list[Block]) -> None:
+        """Narrow a refused batch down, so that one bad block does not take others with it."""
+        outbox = self.outbox(stream)
+        if len(blocks) > 1:
+            self._batch_bytes = max(1, sum(block.size_bytes for block in blocks) // 4)
+            return
+        outbox.forget(batch.facts)
+        stream.shipment.settle(outbox, blocks, delivered=False)
+        self._warn_unreachable()
 
     def _warn_unreachable(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            self._warn(
-                f"cannot report to the server at {self._server} ({self._cause}). Training goes "
-                "on; events are kept for it while the job runs, and any that are lost are counted."
-            )
-
-    def _tell_undelivered(self, streams: Sequence[Stream]) -> None:
-        """The last rank to leave says how much is lost, since the server cannot."""
-        leaving = all(
-            rank in stream.closing or rank.process.exited_us
-            for stream in streams
-            for rank in stream.ranks.values()
+        self._warn_once(
+            f"cannot {self.destination.action} ({self._cause}). Training goes on; events are "
+            "kept for it while the job runs, and any that are lost are counted."
         )
-        count = sum(stream.undelivered for stream in streams)
-        if leaving and count and not self._count_is_told:
-            self._count_is_told = True
-            self._warn(f"{count} events did not reach {self._server}")
-
-
-def _release(closing: Sequence[JoinedRank]) -> None:
-    for rank in closing:
-        rank.ring.words[Word.FLUSHED] = 1

@@ -3,59 +3,83 @@
 import contextlib
 import os
 import select
-import shutil
 import time
-import traceback
 from functools import partial
 
 from rankwatch.client import job_folder
-from rankwatch.client.agent import processes
+from rankwatch.client.agent import cleaning, processes
+from rankwatch.client.agent.archive import Archive
 from rankwatch.client.agent.background import Background
+from rankwatch.client.agent.closing import Closing
 from rankwatch.client.agent.courier import Courier
+from rankwatch.client.agent.destination import Destination
 from rankwatch.client.agent.ranks import JoinedRank
+from rankwatch.client.agent.spool import Spool
 from rankwatch.client.agent.streams import Stream
+from rankwatch.client.agent.uplink import Uplink
 from rankwatch.client.safety import is_strict
 from rankwatch.client.settings import Settings
+from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.ring import RING_SUFFIX, Word
 
 _TICK_S = 0.1
-_REPORT_PERIOD_S = 0.5
-_LAST_TRIES_S = 0.6  # after the last rank, for a server that is failing
-_FIRST_ANSWER_S = 3.0  # for one that has not answered yet, and may be loading
-_LAST_WAIT_S = 10.0  # and for one that has been answering, and is only slow
-_LEFTOVER_AGE_S = 1.0  # a rank that is setting up renames its ring sooner than this
 _MAX_FAILURES = 3
+_FORGIVEN_AFTER_S = 300.0
+_SPOOL_MB = 256
+_RECORD_MB = 1024
 
 
 class Agent:
     def __init__(self, folder: str, settings: Settings) -> None:
         self._folder = folder
         self._job = settings.job
-        self._warn = partial(job_folder.post_notice, folder)
+        self._warned: set[str] = set()
         self._probes = Background()
-        self._report_path = os.environ.get("RANKWATCH_REPORT", "")
-        under_run = os.path.exists(self._report_path)
-        self._courier = Courier(settings, self._warn, under_run=under_run)
+        self._spool = Spool(folder, self._size_bytes("RANKWATCH_SPOOL_MB", _SPOOL_MB))
+        destinations: list[Destination] = [Uplink(settings, folder)] if settings.server else []
+        if settings.record:
+            limit_bytes = self._size_bytes("RANKWATCH_RECORD_MB", _RECORD_MB)
+            destinations.append(Archive(settings.record, limit_bytes))
+        self._couriers = [
+            Courier(each, partial(self._warn_once, each.address)) for each in destinations
+        ]
+        self._closing = Closing(self._couriers, partial(job_folder.post_notice, folder))
         self._streams: list[Stream] = []
         self._seen: set[str] = set()
-        self._next_report_s = 0.0
+        self._collected_s = 0.0
         self._idle_since_s = 0.0
-        self._has_warned_of_overflow = False
-        self._undelivered = 0  # of the streams that are closed
-        self._reported: int | None = None
 
     def run(self) -> None:
         while True:
             urgent = self._find_new_ranks()
-            if not self._streams and self._remove_folder():
-                return
-            if urgent or time.monotonic() >= self._next_report_s or self._ranks_need_reading():
+            if urgent or self._until_report_s() <= 0 or self._ranks_need_reading():
                 self._collect()
-            self._courier.work(self._streams)
+            for courier in self._couriers:
+                courier.work(self._streams)
             self._close_finished_streams()
+            is_done = not self._streams and cleaning.remove_folder(self._folder)
+            self._closing.tell(self._streams)
+            if is_done:
+                return
+            self._release_leaving_ranks()
             if self._wait_for_exits():
-                self._next_report_s = 0.0
-                self._courier.hurry()
+                self._collected_s = 0.0
+                for courier in self._couriers:
+                    courier.hurry()
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            if job_folder.is_first_to_say(self._folder, f"agent: {topic}"):  # as its successor
+                job_folder.post_notice(self._folder, message)
+
+    def _size_bytes(self, variable: str, default_mb: int) -> int:
+        text = os.environ.get(variable) or str(default_mb)
+        with contextlib.suppress(ValueError):
+            if 0 < float(text) < 1e9:
+                return int(float(text) * 2**20)
+        self._warn_once(variable, f"{variable} is not a number above 0, and is ignored.")
+        return default_mb << 20
 
     def _find_new_ranks(self) -> bool:
         try:
@@ -67,51 +91,80 @@ class Agent:
             path = os.path.join(self._folder, name)
             try:
                 arrivals.append(JoinedRank(path, self._probes))
-            except (OSError, LookupError, TypeError, ValueError) as error:
-                self._warn(f"cannot read a rank's ring ({error}). Training goes on, unobserved.")
+            except (OSError, FormatError) as error:
+                self._warn_once(
+                    "ring", f"cannot read a rank's ring ({error}). Training goes on, unobserved."
+                )
                 with contextlib.suppress(OSError):
                     os.unlink(path)
         self._seen = names
-        for rank in sorted(arrivals, key=lambda each: each.process.started_us):
-            stream = next((each for each in self._streams[::-1] if each.accepts(rank)), None)
-            if stream is None:
-                self._streams.append(Stream(self._job, rank, self._probes))
-            else:
-                stream.add(rank)
+        # Those that an earlier agent gave a stream come first, so that the others can join it.
+        arrivals.sort(key=lambda each: (not each.ring.words[Word.STREAM], each.process.started_us))
+        for rank in arrivals:
+            self._place(rank)
+        for stream in [each for each in self._streams if arrivals and each.is_retired]:
+            stream.close()
+            self._streams.remove(stream)
         return bool(arrivals)
+
+    def _place(self, rank: JoinedRank) -> None:
+        stream = next((each for each in self._streams[::-1] if each.accepts(rank)), None)
+        if stream is None:
+            words = [courier.destination.account_word for courier in self._couriers]
+            self._streams.append(Stream(self._job, rank, self._probes, self._spool, words))
+        else:
+            stream.add(rank)
+
+    def _until_report_s(self) -> float:
+        period_s = min(courier.report_period_s for courier in self._couriers)
+        return self._collected_s + period_s - time.monotonic()
 
     def _ranks_need_reading(self) -> bool:
         return any(
-            rank.ring.is_filling or (rank.ring.words[Word.CLOSING] and rank not in stream.closing)
+            rank.ring.is_filling or (rank.ring.words[Word.CLOSING] and number not in stream.closing)
             for stream in self._streams
-            for rank in stream.ranks.values()
+            for number, rank in stream.ranks.items()
         )
 
     def _collect(self) -> None:
-        self._next_report_s = time.monotonic() + _REPORT_PERIOD_S
-        stack_after_us = int(self._courier.hang_after_s * 1e6 / 2)
-        stack_after_us = min(stack_after_us, 5_000_000)
+        self._collected_s = time.monotonic()
+        hang_after_s = min(courier.hang_after_s for courier in self._couriers)
+        stack_after_us = int(min(5.0, hang_after_s / 2) * 1e6)
         for stream in self._streams:
             if not stream.is_over:
                 stream.collect(stack_after_us)
-            if not self._has_warned_of_overflow and any(r.ring.lost for r in stream.ranks.values()):
-                self._has_warned_of_overflow = True
-                self._warn(
+            if any(rank.ring.lost for rank in stream.ranks.values()):
+                self._warn_once(
+                    "overflow",
                     "the event ring is full; raise RANKWATCH_RING_EVENTS. Training goes on and "
-                    "hangs are still found; the events that are lost are counted."
+                    "hangs are still found; the events that are lost are counted.",
                 )
+        for stream in self._streams:
+            if stream.shipment.shed():
+                stream.announce_news()
+
+    def _release_leaving_ranks(self) -> None:
+        for stream in self._streams:
+            for number in stream.closing:
+                if all(
+                    number in courier.outbox(stream).seen_off or courier.is_stuck
+                    for courier in self._couriers
+                ):
+                    stream.ranks[number].ring.words[Word.FLUSHED] = 1
 
     def _wait_for_exits(self) -> bool:
         """Sleep for a tick, or until a result or an exit. Returns whether a process has ended."""
         alive = [
             each for stream in self._streams for each in stream.processes() if not each.exited_us
         ]
-        backgrounds = {each.ready_descriptor: each for each in (self._courier.posts, self._probes)}
+        workers = (self._probes, *(courier.posts for courier in self._couriers))
+        backgrounds = {each.ready_descriptor: each for each in workers}
         poller = select.poll()
         for descriptor in (*backgrounds, *(process.exit_descriptor for process in alive)):
             if descriptor is not None:
                 poller.register(descriptor, select.POLLIN)
-        ready = {descriptor for descriptor, _ in poller.poll(_TICK_S * 1000)}
+        sleep_s = max(0.0, min(_TICK_S, self._until_report_s()))
+        ready = {descriptor for descriptor, _ in poller.poll(sleep_s * 1000)}
         suspects = [each for each in alive if each.exit_descriptor in (None, *ready)]
         exits = [process.check_exit() for process in suspects]
         for descriptor in ready & backgrounds.keys():
@@ -119,71 +172,31 @@ class Agent:
         return any(exits)
 
     def _close_finished_streams(self) -> None:
-        courier = self._courier
+        over = [stream for stream in self._streams if stream.is_over]
         now_s = time.monotonic()
-        if all(stream.is_over for stream in self._streams):
-            self._idle_since_s = max(self._idle_since_s or now_s, courier.acknowledged_s)
-        else:
-            self._idle_since_s = 0.0
-        idle_s = now_s - (self._idle_since_s or now_s)
-        if idle_s > _LAST_TRIES_S:  # `rankwatch run` will not wait for as long as we may
-            self._report_undelivered()
-        patience_s = _LAST_WAIT_S if courier.acknowledged_s else _FIRST_ANSWER_S
-        out_of_time = idle_s > (_LAST_TRIES_S if courier.is_failing else patience_s)
-        for stream in list(self._streams):
-            delivered = (
-                not stream.has_news and stream.outbox.is_empty and courier.in_flight is not stream
-            )
-            if stream.is_over and (delivered or out_of_time):
-                self._undelivered += stream.undelivered
-                stream.close()
+        # While a later attempt runs, an earlier one can wait for its destinations too.
+        is_idle = bool(over) and len(over) == len(self._streams)
+        self._idle_since_s = (self._idle_since_s or now_s) if is_idle else 0.0
+        for stream in over:
+            if all(
+                courier.has_delivered(stream)
+                or (is_idle and courier.has_run_out_of_patience(self._idle_since_s))
+                for courier in self._couriers
+            ):
+                self._closing.retire(stream)
                 self._streams.remove(stream)
-
-    def _remove_folder(self) -> bool:
-        """False if a rank has just arrived."""
-        self._report_undelivered()
-        try:
-            for entry in os.scandir(self._folder):
-                is_notice = entry.name.startswith(job_folder.MESSAGE_PREFIXES)
-                is_leftover = time.time() - entry.stat().st_mtime > _LEFTOVER_AGE_S
-                if is_notice or (is_leftover and not entry.name.endswith(RING_SUFFIX)):
-                    os.unlink(entry.path)
-            os.rmdir(self._folder)
-        except OSError:
-            return not os.path.exists(self._folder)
-        return True
-
-    def _report_undelivered(self) -> None:
-        """Tell `rankwatch run`, which reads the last line of its file."""
-        count = self._undelivered + sum(stream.undelivered for stream in self._streams)
-        if count == self._reported:
-            return
-        self._reported = count
-        with (
-            contextlib.suppress(OSError),
-            open(os.open(self._report_path, os.O_WRONLY | os.O_APPEND), "w") as file,
-        ):
-            file.write(f"{count}\n")
-
-
-def _clean_up_after_ranks(folder: str) -> None:
-    """All that an agent which keeps failing can still do. A ring's name starts with its pid."""
-    with contextlib.suppress(OSError):
-        while any(
-            name.endswith(RING_SUFFIX) and os.path.exists(f"/proc/{name.partition('-')[0]}")
-            for name in os.listdir(folder)
-        ):
-            time.sleep(_REPORT_PERIOD_S)
-        shutil.rmtree(folder)
 
 
 def main(folder: str, early_descriptors: dict[int, int]) -> None:
     processes.early_descriptors = early_descriptors
-    for _ in range(1 if is_strict() else _MAX_FAILURES):
+    cleaning.sweep_beside(folder)
+    failures = 0
+    while True:
+        began_s = time.monotonic()
         try:
-            # Each one goes on from what the rings say was delivered.
+            # Each one goes on from what the rings and the spool say.
             return Agent(folder, Settings.resolve(None, None, None)).run()
-        except Exception as error:
-            cause = traceback.format_exc() if is_strict() else f"{type(error).__name__}: {error}"
-    job_folder.post_notice(folder, f"the agent failed ({cause}). Training goes on, unobserved.")
-    return _clean_up_after_ranks(folder)
+        except Exception:
+            failures = failures + 1 if time.monotonic() - began_s < _FORGIVEN_AFTER_S else 1
+            if is_strict() or failures == _MAX_FAILURES:
+                raise

@@ -1,88 +1,88 @@
-"""A stream's undelivered facts and blocks, kept until the server acknowledges them."""
+"""What one destination still lacks of one stream: its facts and blocks, until they are taken."""
 
-from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from itertools import islice
 
+from rankwatch.client.agent.ledger import Account, Share
+from rankwatch.client.agent.spool import Block
 from rankwatch.protocol.batch import MAX_BATCH_BLOCKS, MAX_BATCH_EVENTS
-from rankwatch.protocol.facts import Fact
+from rankwatch.protocol.facts import Fact, Group
+from rankwatch.protocol.names import parse_ranks
+from rankwatch.protocol.vocabulary import MAX_WORLD_SIZE
 
-MAX_WAITING_BYTES = 16 << 20  # about two million events
-_MAX_BLOCK_BYTES_A_BATCH = 2 << 20
 _MAX_FACTS_A_BATCH = 500
+_MAX_MEMBERS_A_BATCH = 2 * MAX_WORLD_SIZE
 
-
-@dataclass(frozen=True)
-class Progress:
-    """How far one rank's ring had been read when a block was made."""
-
-    events: int  # of that rank, in the block
-    position: int
-    lost: int
-
-
-@dataclass(frozen=True)
-class Block:
-    number: int
-    data: bytes
-    ranks: dict[int, Progress]
-
-    @property
-    def events(self) -> int:
-        return sum(progress.events for progress in self.ranks.values())
+FactKey = tuple[type, str]
 
 
 class Outbox:
     def __init__(self) -> None:
-        self._facts: dict[tuple[type, str], Fact] = {}
-        self._unsent: dict[tuple[type, str], Fact] = {}
-        self.blocks: deque[Block] = deque()
-        self._waiting_bytes = 0
+        self.accounts: dict[int, Account] = {}  # by rank
+        self.facts: dict[FactKey, Fact] = {}
+        self.blocks: dict[int, Block] = {}  # by number, oldest first
+        self.has_news = True  # a state that is newer than the last one taken
+        self.attempt = 0  # as the server numbers them
+        self.was_acknowledged = False
+        self.seen_off: set[int] = set()  # the ranks whose last words it has
 
     @property
     def is_empty(self) -> bool:
-        return not self._unsent and not self.blocks
+        return not (self.has_news or self.facts or self.blocks)
 
-    def add_fact(self, fact: Fact) -> None:
-        key = (type(fact), fact.key)
-        if self._facts.get(key) != fact:
-            self._facts[key] = self._unsent[key] = fact
+    @property
+    def delivered(self) -> int:
+        return sum(account.delivered for account in self.accounts.values())
 
-    def resend_facts(self) -> None:
-        self._unsent = dict(self._facts)
+    @property
+    def last_posted(self) -> int:
+        """Blocks up to this number may have been stored, even if no answer came."""
+        return max(account.last_posted for account in self.accounts.values())
 
-    def add_block(self, block: Block) -> None:
-        self.blocks.append(block)
-        self._waiting_bytes += len(block.data)
+    def expect(self, block: Block) -> None:
+        if any(account.lacks(share) for account, share in self._shares(block)):
+            self.blocks[block.number] = block
+            for account, share in self._shares(block):
+                account.expect(share)
 
-    def shed(self) -> list[Block]:
-        """Drop and return the oldest blocks that are over the limit."""
-        dropped = []
-        while self._waiting_bytes > MAX_WAITING_BYTES:
-            dropped.append(self._pop_block())
-        return dropped
+    def note_posted(self, block: Block) -> None:
+        for account, _ in self._shares(block):
+            account.last_posted = max(account.last_posted, block.number)
 
-    def next_delivery(self) -> tuple[list[Fact], list[Block], bool]:
-        """The oldest facts and blocks that fit in a batch, and whether more are waiting."""
-        facts = list(islice(self._unsent.values(), _MAX_FACTS_A_BATCH))
+    def settle(self, block: Block, outcome: Callable[[Account, Share], None]) -> None:
+        if self.blocks.pop(block.number, None) is not None:
+            for account, share in self._shares(block):
+                outcome(account, share)
+
+    def forget(self, facts: list[Fact]) -> None:
+        for fact in facts:
+            if self.facts.get((type(fact), fact.key)) is fact:
+                del self.facts[type(fact), fact.key]
+
+    def next_facts(self) -> list[Fact]:
+        facts: list[Fact] = []
+        members = 0
+        for fact in islice(self.facts.values(), _MAX_FACTS_A_BATCH):
+            if isinstance(fact, Group):
+                members += sum(map(len, parse_ranks(fact.members)))
+            if members > _MAX_MEMBERS_A_BATCH:
+                break
+            facts.append(fact)
+        return facts
+
+    def next_blocks(self, limit_bytes: int) -> list[Block]:
+        """The oldest that fit, and at least one."""
         blocks: list[Block] = []
         size_bytes = events = 0
-        for block in islice(self.blocks, MAX_BATCH_BLOCKS):
-            size_bytes += len(block.data)
+        for block in islice(self.blocks.values(), MAX_BATCH_BLOCKS):
+            size_bytes += block.size_bytes
             events += block.events
-            if blocks and (size_bytes > _MAX_BLOCK_BYTES_A_BATCH or events > MAX_BATCH_EVENTS):
+            if blocks and (size_bytes > limit_bytes or events > MAX_BATCH_EVENTS):
                 break
             blocks.append(block)
-        return facts, blocks, len(facts) < len(self._unsent) or len(blocks) < len(self.blocks)
+        return blocks
 
-    def remove(self, facts: list[Fact], blocks: list[Block]) -> None:
-        for fact in facts:
-            if self._unsent.get((type(fact), fact.key)) is fact:
-                del self._unsent[type(fact), fact.key]
-        while blocks and self.blocks and self.blocks[0].number <= blocks[-1].number:
-            self._pop_block()
-
-    def _pop_block(self) -> Block:
-        block = self.blocks.popleft()
-        self._waiting_bytes -= len(block.data)
-        return block
+    def _shares(self, block: Block) -> Iterator[tuple[Account, Share]]:
+        return (
+            (self.accounts[each.rank], each) for each in block.shares if each.rank in self.accounts
+        )

@@ -51,6 +51,11 @@ def _stat(pid: int) -> _Stat | None:
     return _Stat(fields[0].decode(), int(fields[1]), cpu_ticks, int(fields[19]), int(fields[49]))
 
 
+def is_alive(pid: int) -> bool:
+    stat = _stat(pid)
+    return stat is not None and stat.state not in "ZX"
+
+
 def _io_bytes(pid: int) -> int:
     return sum(map(int, _read(f"/proc/{pid}/io").split()[1:4:2]))
 

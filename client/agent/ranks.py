@@ -2,29 +2,34 @@
 
 import os
 import socket
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rankwatch.client.agent import stacks
 from rankwatch.client.agent.background import Background
+from rankwatch.client.agent.ledger import Ledger
 from rankwatch.client.agent.processes import WatchedProcess, monotonic_us
 from rankwatch.client.agent.ring_reader import RingReader
 from rankwatch.client.user_code import CodeMap, Frame, stack_text
 from rankwatch.protocol import tables
 from rankwatch.protocol.batch import HostState
-from rankwatch.protocol.facts import FACT_TYPES, Ending, Error, Fact, Process, Stack
+from rankwatch.protocol.blocks import FormatError
+from rankwatch.protocol.facts import Ending, Fact, Process, Stack
 from rankwatch.protocol.names import storable
+from rankwatch.protocol.parsing import parse, parse_fact
 from rankwatch.protocol.ring import Word
 from rankwatch.protocol.tables import Table
-from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Flag, Op, State
+from rankwatch.protocol.validation import MAX_NUMBER
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, MAX_WORLD_SIZE, Flag, Op, State
 
 _QUIET_US = 250_000  # without progress for this long, we look at what the process is doing
 _GIL_HELD_US = 900_000  # several missed heartbeats
 _STACK_PERIODS_US = (2_000_000, 30_000_000)
 _DISTURBED_US = 1_000_000
 _KEPT_FAILURES = 16
+_MAX_PID = 1 << 22
+_CONNECTING = (Op.RENDEZVOUS, Op.CREATE_GROUP)
 HOST = storable(socket.gethostname(), 200)
 
 
@@ -115,48 +120,69 @@ class LaunchedRank:
         self.new_facts.append(stack)
 
 
+@dataclass(frozen=True)
+class Join:
+    """A rank's first note."""
+
+    rank: int
+    world_size: int
+    pid: int
+    joined_us: int
+    launch: str
+    code_map: CodeMap
+    report: str = ""  # where its `rankwatch run` listens
+
+
 class JoinedRank(LaunchedRank):
     def __init__(self, path: str, probes: Background) -> None:
-        """Raises OSError, LookupError, TypeError or ValueError if the files make no sense."""
-        self.ring = RingReader(path)
-        (_, join), *notes = self.ring.read_notes()
-        self.world_size = int(join["world_size"])
-        self.launch = str(join["launch"])
-        self._joined_us = int(join["joined_us"])
-        process = WatchedProcess(int(join["pid"]), self._joined_us)
-        super().__init__(int(join["rank"]), process, CodeMap(**join["code_map"]), probes)
+        """Raises OSError or FormatError if the files make no sense."""
+        ring = self.ring = RingReader(path)
+        notes = ring.read_notes()
+        join = self.join = parse(Join, notes[0][1] if notes else None, "the first note")
+        in_range = 0 <= join.rank < join.world_size <= MAX_WORLD_SIZE and 0 < join.pid <= _MAX_PID
+        if not in_range or not 0 < join.joined_us <= monotonic_us():
+            raise FormatError("the first note has a number out of range")
+        process = WatchedProcess(join.pid, join.joined_us)
+        if exited_us := ring.count(Word.EXITED_US) if process.exited_us else 0:
+            status = ring.count(Word.WAIT_STATUS) & 0x1FFFF  # an earlier agent saw how it ended
+            process.exited_us, process.wait_status = exited_us, status - 1 if status else None
+        super().__init__(join.rank, process, join.code_map, probes)
         self.identity = replace(self.identity, joined=True)
         self.new_facts = [self.identity]
-        self.lost_undelivered = self.ring.words[Word.LOST_SPOOL]
         self.connecting_since_us = 0
         self._began_us = 0
         self._failures = np.zeros(0, tables.EVENT)
-        self._take_notes(notes)
+        self._take_notes(notes[1:])
+
+    def resume(self, ledger: Ledger) -> None:
+        self._remember(
+            self.ring.resume(self.rank, ledger.position, ledger.position - ledger.sealed)
+        )
 
     def collect(self, stack_after_us: int) -> tuple[HostState, Table]:
-        words = self.ring.words
-        lanes, open_events, finished, backlog = self.ring.read(self.rank)
-        self._take_notes(self.ring.read_notes())  # after the tables, so that their ids are known
-        progress_us = words[Word.PROGRESS_NS] // 1000 or self._joined_us
-        heartbeat_us = words[Word.HEARTBEAT_NS] // 1000
-        holds_gil = heartbeat_us > 0 and monotonic_us() - heartbeat_us > _GIL_HELD_US
+        ring = self.ring
+        lanes, open_events, finished, backlog = ring.read(self.rank)
+        self._take_notes(ring.read_notes())  # after the tables, so that their ids are known
+        progress_us = ring.words[Word.PROGRESS_NS] // 1000 or self.join.joined_us
+        heartbeat_us = ring.words[Word.HEARTBEAT_NS] // 1000
+        now_us = monotonic_us()
+        progress_us = min(progress_us, now_us)
+        holds_gil = heartbeat_us > 0 and now_us - heartbeat_us > _GIL_HELD_US
         self._observe(progress_us, stack_after_us, holds_gil=holds_gil)
-        self._keep_failures(finished)
+        self._remember(finished)
         if len(self._failures):
             open_events = tables.concatenate([open_events, self._failures], tables.EVENT)
-        connecting = (open_events["op"] == Op.RENDEZVOUS) | (open_events["op"] == Op.CREATE_GROUP)
-        self.connecting_since_us = int(min(open_events["enqueued_us"][connecting], default=0))
+        opened = open_events[["op", "enqueued_us"]].tolist() if len(open_events) else []
+        self.connecting_since_us = min((us for op, us in opened if op in _CONNECTING), default=0)
+        self._began_us = max(0, min(now_us, max([self._began_us, *(us for _, us in opened)])))
         pulse = self._pulse(progress_us)
-        for events in (open_events, finished[finished["op"] < FIRST_LIFECYCLE]):
-            self._began_us = int(events["enqueued_us"].max(initial=self._began_us))
         pulse["began_us"] = self._began_us
         pulse["joined"] = True
-        pulse["blind"] = words[Word.BLIND] != 0
-        pulse["step"] = words[Word.STEP]
-        pulse["operations"] = words[Word.OPERATIONS]
-        pulse["lost_hook"] = words[Word.LOST]
-        pulse["lost_ring"] = self.ring.lost
-        pulse["lost_spool"] = self.lost_undelivered
+        pulse["blind"] = ring.words[Word.BLIND] != 0
+        pulse["step"] = ring.count(Word.STEP)
+        pulse["operations"] = ring.count(Word.OPERATIONS)
+        pulse["lost_hook"] = min(ring.count(Word.LOST) + ring.damaged_notes, MAX_NUMBER)
+        pulse["lost_ring"] = ring.lost
         return HostState(pulse, lanes, open_events, backlog), finished
 
     def tell_address(self, address: str) -> None:
@@ -166,6 +192,18 @@ class JoinedRank(LaunchedRank):
     def _ask_for_stack(self, now_us: int) -> None:
         self.ring.words[Word.STACK_REQUEST] = now_us
         super()._ask_for_stack(now_us)
+
+    def _tell_exit(self) -> None:
+        status = self.process.wait_status
+        self.ring.words[Word.WAIT_STATUS] = 0 if status is None else status + 1
+        self.ring.words[Word.EXITED_US] = self.process.exited_us
+        super()._tell_exit()
+
+    def _remember(self, finished: Table) -> None:
+        if len(finished):
+            began_us = finished["enqueued_us"][finished["op"] < FIRST_LIFECYCLE]
+            self._began_us = int(began_us.max(initial=self._began_us))
+            self._keep_failures(finished)
 
     def _keep_failures(self, finished: Table) -> None:
         """Failures stay in the state until the rank communicates again: they explain its end."""
@@ -180,12 +218,12 @@ class JoinedRank(LaunchedRank):
             :_KEPT_FAILURES
         ]
 
-    def _take_notes(self, notes: list[tuple[str, dict[str, Any]]]) -> None:
+    def _take_notes(self, notes: list[tuple[str, object]]) -> None:
         for kind, body in notes:
             try:
-                fact = _parse_fact(kind, body)
-            except TypeError:
-                self.ring.lost += 1
+                fact = parse_fact(kind, body, self.join.world_size)
+            except FormatError:
+                self.ring.damaged_notes += 1
                 continue
             if isinstance(fact, Stack):
                 self._tell_stack(fact)
@@ -195,19 +233,7 @@ class JoinedRank(LaunchedRank):
             elif isinstance(fact, Ending):
                 self._ending = fact
                 self.new_facts.append(fact)
-                if fact.exited_us:  # the process goes on, as a rank of another job
+                if fact.exited_us > 0:  # the process goes on, as a rank of another job
                     self.process.mark_ended(fact.exited_us)
             elif fact is not None:
                 self.new_facts.append(fact)
-
-
-def _parse_fact(kind: str, body: dict[str, Any]) -> Fact | None:
-    """None for a kind that only a newer writer knows."""
-    fact_type = FACT_TYPES.get(kind)
-    if fact_type is None:
-        return None
-    values = {field.name: body[field.name] for field in fields(fact_type) if field.name in body}
-    for name in ("error", "handling"):
-        if isinstance(values.get(name), dict):
-            values[name] = Error(**values[name])
-    return fact_type(**values)

@@ -1,17 +1,17 @@
 """Reads a rank's ring and notes while the rank writes them, without ever making it wait."""
 
 import contextlib
-import json
 import mmap
 import os
-from typing import Any
 
 import numpy as np
 
 from rankwatch.protocol import ring, tables
 from rankwatch.protocol.blocks import FormatError
+from rankwatch.protocol.parsing import load_json
 from rankwatch.protocol.ring import Layout, Word
 from rankwatch.protocol.tables import Table
+from rankwatch.protocol.validation import MAX_NUMBER
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, NO_PEER, LaneKind, Op, State
 
 _RECORD, _LANE, _BACKLOG = (
@@ -20,6 +20,7 @@ _RECORD, _LANE, _BACKLOG = (
 )
 _LANE_KINDS = {Op.SEND: LaneKind.SEND, Op.RECV: LaneKind.RECV}
 _MAX_REREADS = 5
+_RECALLED_RECORDS = 256
 
 
 class RingReader:
@@ -44,34 +45,48 @@ class RingReader:
         )
         self._open = np.frombuffer(self._memory, _RECORD, layout.open_slots, layout.open_offset)
         self._log = np.frombuffer(self._memory, _RECORD, layout.log_slots, layout.log_offset)
-        self.position = words[Word.SHIPPED]
-        self.lost = words[Word.LOST_RING]
+        self.position = 0  # log records read or lost
+        self.lost = 0
+        self.damaged_notes = 0
         self._unwritten_index = -1
         self._finished_ids = np.zeros(0, np.uint64)
 
+    def resume(self, rank: int, position: int, lost: int) -> Table:
+        """Go on where an earlier agent stopped. Returns the last events that it had read."""
+        self.position, self.lost = position, lost
+        indices = np.arange(max(0, position - _RECALLED_RECORDS), position)
+        records: Table = self._log.take(indices % self._layout.log_slots)
+        records = records[records["stamp"].astype(np.int64) == indices + 1]
+        self._finished_ids = records["id"]
+        return _convert(records, tables.EVENT, rank)
+
     @property
     def is_filling(self) -> bool:
-        return (self.words[Word.HEAD] - self.position) * 4 > self._layout.log_slots
+        return (self.count(Word.HEAD) - self.position) * 4 > self._layout.log_slots
 
-    def read_notes(self) -> list[tuple[str, dict[str, Any]]]:
-        """The whole lines written since the last call. A damaged one is counted as lost."""
+    def count(self, word: int) -> int:
+        """A word of the header, within what a batch can say."""
+        return min(self.words[word], MAX_NUMBER)
+
+    def read_notes(self) -> list[tuple[str, object]]:
+        """The whole lines written since the last call. Damaged ones are counted."""
         try:
             if os.stat(self._notes_path).st_size == self._notes_offset:
                 return []
             with open(self._notes_path, "rb") as file:
                 file.seek(self._notes_offset)
                 text = file.read()
-        except FileNotFoundError:
+        except OSError:
             return []
         whole = text[: text.rfind(b"\n") + 1]
         self._notes_offset += len(whole)
         notes = []
         for line in whole.splitlines():
             try:
-                kind, body = json.loads(line)
-                notes.append((str(kind), dict(body)))
+                kind, body = load_json(line, "a note")
+                notes.append((str(kind), body))
             except (TypeError, ValueError):
-                self.lost += 1
+                self.damaged_notes += 1
         return notes
 
     def read(self, rank: int) -> tuple[Table, Table, Table, Table]:
@@ -96,22 +111,24 @@ class RingReader:
 
     def _drain_log(self) -> Table:
         slots = self._layout.log_slots
-        head = self.words[Word.HEAD]
+        head = self.count(Word.HEAD)
         indices = np.arange(max(self.position, head - slots), head)
         records: Table = self._log.take(indices % slots)
         stamps = records["stamp"].astype(np.int64)
+        if head - self.position > slots and not ((stamps > indices) & (stamps < 2 * head)).any():
+            return records[:0]  # no record bears the head out; to follow it would skip all others
         unwritten = np.flatnonzero(stamps <= indices)
         if len(unwritten) and indices[unwritten[0]] != self._unwritten_index:
             # Claimed but not yet filled: it gets one more round before it counts as lost.
             head = self._unwritten_index = int(indices[unwritten[0]])
         valid = (stamps == indices + 1) & (records["check"] == stamps & ring.CHECK_MASK)
-        valid &= (indices < head) & (indices > self.words[Word.HEAD] - slots)
+        valid &= (indices < head) & (indices > self.count(Word.HEAD) - slots)
         self.lost += max(0, head - self.position) - int(valid.sum())
         self.position = max(head, self.position)
         return records if valid.all() else records[valid]
 
     def remove(self) -> None:
-        for path in (self._notes_path, self.path):
+        for path in (self.path, self._notes_path):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
 

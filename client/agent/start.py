@@ -22,7 +22,7 @@ def _hold_ranks(folder: str, early_descriptors: dict[int, int], loaded: threadin
 
 
 def start() -> None:
-    """Run by `job_folder.ensure_agent`, which passes the folder's lock as a descriptor."""
+    """Run by `AgentKeeper`, which passes the folder's lock as a descriptor."""
     # A scheduler signals every process of a job at once. We must stay to say how the ranks ended,
     # and we leave by ourselves when they are gone.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
@@ -34,8 +34,14 @@ def start() -> None:
         target=_hold_ranks, args=(folder, early_descriptors, loaded), daemon=True
     )
     scanner.start()
-    from rankwatch.client.agent.main import main
+    from rankwatch.client.agent import cleaning
 
-    loaded.set()
-    scanner.join()
-    main(folder, early_descriptors)
+    try:
+        try:
+            from rankwatch.client.agent.main import main
+        finally:
+            loaded.set()
+            scanner.join()
+        main(folder, early_descriptors)
+    except Exception as error:
+        cleaning.stand_by(folder, error)

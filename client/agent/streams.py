@@ -3,12 +3,12 @@
 import secrets
 import socket
 import time
-from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 
-import numpy as np
-
+from rankwatch.client.agent import screening
 from rankwatch.client.agent.background import Background
-from rankwatch.client.agent.outbox import Block, Outbox, Progress
+from rankwatch.client.agent.outbox import Outbox
 from rankwatch.client.agent.processes import (
     WatchedProcess,
     children_of,
@@ -16,118 +16,125 @@ from rankwatch.client.agent.processes import (
     monotonic_us,
 )
 from rankwatch.client.agent.ranks import HOST, JoinedRank, LaunchedRank
+from rankwatch.client.agent.shipment import Shipment
+from rankwatch.client.agent.spool import Block, Spool
 from rankwatch.client.settings import launch_key
-from rankwatch.protocol import tables
-from rankwatch.protocol.batch import Batch, Clock, HostState, Origin
-from rankwatch.protocol.blocks import MAX_EVENTS, encode_block
-from rankwatch.protocol.facts import Fact
+from rankwatch.protocol.batch import Batch, Clock, Origin
+from rankwatch.protocol.names import storable
 from rankwatch.protocol.ring import Word
-from rankwatch.protocol.tables import Table
 
 _SLOW_CONNECTION_US = 300_000
 
 
 class Stream:
-    def __init__(self, job: str, first: JoinedRank, probes: Background) -> None:
+    def __init__(
+        self,
+        job: str,
+        first: JoinedRank,
+        probes: Background,
+        spool: Spool,
+        account_words: Iterable[int],
+    ) -> None:
         # Kept in the rings, so that the successor of a killed agent goes on with the same stream.
         self._id = first.ring.words[Word.STREAM] or secrets.randbits(63) | 1
-        self.origin = Origin(job, f"{self._id:016x}", HOST, first.world_size, first.launch)
+        launch = storable(first.join.launch, 255)
+        self.origin = Origin(job, f"{self._id:016x}", HOST, first.join.world_size, launch)
         self.ranks: dict[int, JoinedRank] = {}
         self.launched: dict[int, LaunchedRank] = {}
-        self.outbox = Outbox()
-        self.was_acknowledged = False
-        self.has_news = True
+        self.shipment = Shipment(self.origin.stream, spool, account_words)
         self.is_over = False  # as of the last collection
-        self.closing: list[JoinedRank] = []  # those whose last words the last collection holds
+        self.closing: set[int] = set()  # the ranks whose last words the last collection holds
+        self._arrivals: list[JoinedRank] = []
         self._probes = probes
         self._address_was_asked = False
-        self._last_block_number = 0
         self.add(first)
+
+    @property
+    def is_retired(self) -> bool:
+        """An agent was killed while it removed the rings, so those that are left say too little."""
+        return any(rank.ring.words[Word.RETIRED] == self._id for rank in self.ranks.values())
 
     def accepts(self, rank: JoinedRank) -> bool:
         """False for a rank of a restart, or of another job with the same name."""
+        if rank.rank in self.ranks or rank.join.world_size != self.origin.world_size:
+            return False
         if rank.ring.words[Word.STREAM]:
             return rank.ring.words[Word.STREAM] == self._id
         exits_us = [each.process.exited_us for each in self.ranks.values()]
         return (
-            (rank.launch, rank.world_size) == (self.origin.launch, self.origin.world_size)
-            and rank.rank not in self.ranks
+            rank.join.launch == self.origin.launch
+            and not self.is_retired
             and not any(0 < exited_us < rank.process.started_us for exited_us in exits_us)
         )
 
     def add(self, rank: JoinedRank) -> None:
         rank.ring.words[Word.STREAM] = self._id
         self.ranks[rank.rank] = rank
+        self._arrivals.append(rank)
         self.is_over = False
         if (earlier := self.launched.pop(rank.rank, None)) is not None:
             earlier.process.close()
-
-    @property
-    def undelivered(self) -> int:
-        """The events that the server does not have, whether lost or still waiting."""
-        lost = sum(rank.lost_undelivered for rank in self.ranks.values())
-        return lost + sum(block.events for block in self.outbox.blocks)
 
     def processes(self) -> list[WatchedProcess]:
         return [rank.process for rank in (*self.ranks.values(), *self.launched.values())]
 
     def collect(self, stack_after_us: int) -> None:
-        """Read every rank: the state replaces the last one, and the events become blocks."""
-        self.closing = [rank for rank in self.ranks.values() if rank.ring.words[Word.CLOSING]]
+        """Read every rank: the state replaces the last one, and the events are kept."""
+        self._admit_arrivals()
+        self.closing = {rank.rank for rank in self.ranks.values() if rank.ring.words[Word.CLOSING]}
         self._taken_us = monotonic_us()
         everyone = [*self.ranks.values(), *self.launched.values()]
-        states, events = zip(*(rank.collect(stack_after_us) for rank in everyone), strict=True)
-        self._state = HostState(
-            tables.concatenate([state.pulses for state in states], tables.PULSE),
-            tables.concatenate([state.lanes for state in states], tables.LANE),
-            tables.concatenate([state.open for state in states], tables.EVENT),
-            tables.concatenate([state.backlog for state in states], tables.BACKLOG),
-        )
-        self._add_blocks(tables.concatenate(events, tables.EVENT))
-        for rank in everyone:
-            for fact in rank.new_facts:
-                self.outbox.add_fact(fact)
-            rank.new_facts = []
+        readings = [rank.collect(stack_after_us) for rank in everyone]
+        self._state, events = screening.combine(readings, self.origin.world_size)
+        for rank, (_, read), kept in zip(self.ranks.values(), readings, events, strict=False):
+            rank.ring.lost += len(read) - len(kept)
+            self.shipment.add_events(rank.rank, kept, rank.ring.position)
+        for each in everyone:
+            for fact in each.new_facts:
+                self.shipment.add_fact(fact)
+            each.new_facts = []
         self.is_over = all(rank.process.exited_us for rank in self.ranks.values())
-        self.has_news = True
+        self.shipment.seal_if_due()
+        self.announce_news()
         self._look_into_slow_connections()
 
-    def _add_blocks(self, events: Table) -> None:
-        for start in range(0, len(events), MAX_EVENTS):
-            part = events[start : start + MAX_EVENTS]
-            ranks, counts = np.unique(part["rank"], return_counts=True)
-            progress = {
-                rank: Progress(count, self.ranks[rank].ring.position, self.ranks[rank].ring.lost)
-                for rank, count in zip(ranks.tolist(), counts.tolist(), strict=True)
-            }
-            self._last_block_number = max(self._last_block_number + 1, monotonic_us())
-            self.outbox.add_block(Block(self._last_block_number, encode_block(part), progress))
+    def announce_news(self) -> None:
+        for outbox in self.shipment.outboxes.values():
+            outbox.has_news = True
 
-    def next_batch(self) -> tuple[Batch, list[Block]]:
-        facts, blocks, behind = self.outbox.next_delivery()
+    def next_batch(self, outbox: Outbox, limit_bytes: int) -> tuple[Batch, list[Block]]:
+        """The newest state, with the oldest facts and blocks that the destination lacks."""
+        facts = outbox.next_facts()
+        loaded = self.shipment.load(outbox, limit_bytes)
+        waiting = len(outbox.facts) + len(outbox.blocks) + self.shipment.loose_events
+        outbox.has_news = behind = waiting > len(facts) + len(loaded)
+        pulses = self._state.pulses.copy()
+        pulses["lost_spool"][: len(self.ranks)] = [
+            outbox.accounts[rank].lost for rank in self.ranks
+        ]
+        self._taken_us += 1  # the losses may have grown, and only a later state replaces one
         clock = Clock(self._taken_us, monotonic_us(), time.time_ns() // 1000)
-        numbered = [(block.number, block.data) for block in blocks]
-        self.has_news = behind
-        return Batch(self.origin, clock, self._state, facts, numbered, behind), blocks
-
-    def settle(self, facts: list[Fact], blocks: list[Block], *, lost: bool) -> None:
-        """Forget what the server has taken, or what it never will."""
-        self.outbox.remove(facts, blocks)
-        losses: Counter[int] = Counter()
-        for block in blocks:
-            for rank, progress in block.ranks.items():
-                words = self.ranks[rank].ring.words
-                words[Word.SHIPPED], words[Word.LOST_RING] = progress.position, progress.lost
-                losses[rank] += progress.events * lost
-        for rank, count in losses.items():
-            self.ranks[rank].lost_undelivered += count
-            self.ranks[rank].ring.words[Word.LOST_SPOOL] = self.ranks[rank].lost_undelivered
+        numbered = [(block.number, data) for block, data in loaded]
+        state = replace(self._state, pulses=pulses)
+        blocks = [block for block, _ in loaded]
+        return Batch(self.origin, clock, state, facts, numbered, behind), blocks
 
     def close(self) -> None:
+        self._admit_arrivals()
+        for rank in self.ranks.values():
+            rank.ring.words[Word.RETIRED] = self._id
+        self.shipment.close()
         for process in self.processes():
             process.close()
         for rank in self.ranks.values():
             rank.ring.remove()
+
+    def _admit_arrivals(self) -> None:
+        if self._arrivals:
+            headers = {rank.rank: rank.ring.words for rank in self._arrivals}
+            for rank, ledger in self.shipment.add_ranks(headers).items():
+                self.ranks[rank].resume(ledger)
+            self._arrivals = []
 
     def _look_into_slow_connections(self) -> None:
         """Find the launcher's other children, which the waiting ranks may be waiting for."""

@@ -3,32 +3,34 @@
 import contextlib
 import http.client
 import json
-from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from rankwatch.client import job_folder
+from rankwatch.client.agent.destination import Acknowledgement, DeliveryError, Failure
 from rankwatch.client.settings import Settings
+from rankwatch.protocol.batch import Batch, encode_batch
 from rankwatch.protocol.endpoint import INGEST_PATH
+from rankwatch.protocol.ring import Word
 
 _TIMEOUT_S = 10.0
 _MAX_ANSWER_BYTES = 65536
-_FINAL_STATUSES = (400, 413, 422)  # the batch itself is at fault
-
-
-@dataclass(frozen=True)
-class Acknowledgement:
-    hang_after_s: float
-    new_stream: bool
-
-
-class DeliveryError(Exception):
-    def __init__(self, cause: str, *, final: bool = False, retry_after_s: float = 0.0) -> None:
-        super().__init__(cause)
-        self.final = final
-        self.retry_after_s = retry_after_s
+_FAILURES = {
+    400: Failure.REFUSED,
+    413: Failure.REFUSED,
+    422: Failure.REFUSED,
+    429: Failure.BUSY,
+    503: Failure.BUSY,
+}
 
 
 class Uplink:
-    def __init__(self, settings: Settings) -> None:
+    account_word = Word.SERVER_ACCOUNT
+
+    def __init__(self, settings: Settings, folder: str) -> None:
+        self.address = settings.server
+        self.action = f"report to the server at {settings.server}"
+        self._folder = folder
+        self._has_answered = False
         url = urlsplit(settings.server)
         connect = (
             http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
@@ -39,25 +41,44 @@ class Uplink:
         if settings.token:
             self._headers["Authorization"] = f"Bearer {settings.token}"
 
-    def post(self, body: bytes) -> Acknowledgement:
-        """Raises DeliveryError."""
+    @property
+    def is_known_to_exist(self) -> bool:
+        return self._has_answered or job_folder.server_is_vouched_for(self._folder)
+
+    def post(self, batch: Batch, events_before: int) -> Acknowledgement:
         try:
-            self._connection.request("POST", self._path, body, self._headers)
+            self._connection.request("POST", self._path, encode_batch(batch), self._headers)
             response = self._connection.getresponse()
             text = response.read(_MAX_ANSWER_BYTES)
         except (OSError, http.client.HTTPException) as error:
             self._connection.close()
-            raise DeliveryError(getattr(error, "strerror", None) or type(error).__name__) from error
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            absent = isinstance(error, ConnectionRefusedError)
+            raise DeliveryError(cause, Failure.ABSENT if absent else Failure.UNCLEAR) from error
         cause = f"HTTP {response.status}"
-        with contextlib.suppress(LookupError, TypeError, ValueError):
+        with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
             answer = json.loads(text)
             if response.status == 200:
-                return Acknowledgement(float(answer["hang_after_s"]), bool(answer["new_stream"]))
+                acknowledgement = Acknowledgement(
+                    hang_after_s=float(answer["hang_after_s"]),
+                    report_period_s=float(answer["report_period_s"]),
+                    attempt=int(answer["attempt"]),
+                    new_stream=bool(answer["new_stream"]),
+                )
+                self._vouch()
+                return acknowledgement
             cause += ": " + " ".join(str(answer["detail"]).split())[:200]
         self._connection.close()
+        if response.status == 200:
+            raise DeliveryError("it is not a rankwatch server", Failure.DENIED)
+        other = Failure.UNCLEAR if response.status >= 500 else Failure.DENIED
+        failure = _FAILURES.get(response.status, other)
+        if failure is Failure.BUSY:
+            self._vouch()
         retry_after = response.getheader("Retry-After", "")
-        raise DeliveryError(
-            "it is not a rankwatch server" if response.status == 200 else cause,
-            final=response.status in _FINAL_STATUSES,
-            retry_after_s=float(retry_after) if retry_after.isdecimal() else 0.0,
-        )
+        raise DeliveryError(cause, failure, float(retry_after) if retry_after.isdecimal() else 0.0)
+
+    def _vouch(self) -> None:
+        if not self._has_answered:
+            self._has_answered = True
+            job_folder.vouch_for_server(self._folder)  # to the next agent

@@ -8,6 +8,7 @@ from typing import Any
 
 from rankwatch.cli.local_server import StartedServer
 from rankwatch.cli.remote import RemoteError, get_json, job_path
+from rankwatch.client.report_line import Listener
 from rankwatch.client.settings import Settings
 
 _PERIOD_S = 0.5
@@ -28,9 +29,13 @@ def say(message: str) -> None:
 class Announcer:
     """Polls the job's health. It is silent about a server that is away: the agent says that."""
 
-    def __init__(self, settings: Settings, started: StartedServer | None) -> None:
+    def __init__(
+        self, settings: Settings, started: StartedServer | None, listener: Listener
+    ) -> None:
         self._settings = settings
         self._started = started
+        self._listener = listener
+        self._has_answered = False
         self._began_us = time.time_ns() // 1000
         self._earlier_run: tuple[int, int] | None = None
         self._announced: set[tuple[int, object]] = set()
@@ -43,15 +48,19 @@ class Announcer:
     def saw_job(self) -> bool:
         return self._latest is not None
 
-    def start(self) -> None:
-        self._thread.start()
+    def server_exists(self) -> bool:
+        return self._has_answered or self._started is not None
 
-    def close(self, deadline_s: float, *, ranks_reported: bool) -> None:
+    def start(self) -> None:
+        if self._settings.server:
+            self._thread.start()
+
+    def close(self, deadline_s: float) -> None:
         """Take a last look, and say the verdict if there is one."""
         self._last_look_until_s = min(deadline_s, time.monotonic() + _LAST_LOOK_S)
         self._closing.set()
-        # A command that ran no job should not wait for a server that is still loading.
-        if ranks_reported or self.saw_job or self._started is None:
+        report = self._listener.latest()
+        if self._has_answered or (report and report.attempt):  # else it is loading, or not there
             self._thread.join(max(0.0, deadline_s - time.monotonic()))
         self._check_server()
         if (health := self._latest) is None:
@@ -70,10 +79,16 @@ class Announcer:
         """Announce what is new. Returns the job's status, if the server knows this run."""
         self._check_server()
         settings = self._settings
-        path = job_path(settings.job, "health")
+        report = self._listener.latest()
+        if report and not report.attempt and self._has_answered:
+            return None  # until our ranks are heard, the name may mean another run
+        # Without an agent on this host, the latest attempt is all that we can ask for.
+        attempt = report.attempt or None if report else None
+        path = job_path(settings.job, "health", attempt=attempt)
         try:
             health: Health = get_json(settings.server, path, settings.token, _REQUEST_LIMIT_S)
-            if self._is_of_earlier_run(health):
+            self._has_answered = True
+            if not attempt and (report or self._is_of_earlier_run(health)):
                 return None
             for finding in health["findings"]:
                 key = (health["attempt"], finding["id"])
@@ -81,7 +96,10 @@ class Announcer:
                     self._announced.add(key)
                     say(f"{finding['kind']}: {finding['summary']}\n  {finding['advice']}".rstrip())
             status = str(health["status"])
-        except (RemoteError, LookupError, TypeError):
+        except RemoteError as error:
+            self._has_answered |= error.status == 404  # it does not know the job yet
+            return None
+        except (LookupError, TypeError):
             return None
         self._latest = health
         return status

@@ -24,6 +24,24 @@ def exists(program: str) -> bool:
     )
 
 
+def hide_from_ps(secrets: Sequence[str]) -> None:
+    """Overwrite these values in our command line, which every user of the host can read."""
+    with contextlib.suppress(OSError, ValueError), open("/proc/self/mem", "r+b", 0) as memory:
+        with open("/proc/self/stat", "rb") as stat:
+            first, end = map(int, stat.read().rpartition(b") ")[2].split()[45:47])
+        memory.seek(first)
+        words = memory.read(end - first).split(b"\0")
+        for secret in map(os.fsencode, filter(None, secrets)):
+            words = [
+                word[: -len(secret)] + b"*" * len(secret)
+                if word == secret or word.endswith(b"=" + secret)
+                else word
+                for word in words
+            ]
+        memory.seek(first)
+        memory.write(b"\0".join(words))
+
+
 def start(command: Sequence[str], environ: Mapping[str, str]) -> int:
     """Start the command and return its pid. Call it before any thread, which inherits our mask."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, its status would be thrown away

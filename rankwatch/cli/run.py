@@ -4,7 +4,6 @@ import argparse
 import os
 import shlex
 import sys
-import tempfile
 import time
 from collections.abc import Mapping
 
@@ -13,9 +12,8 @@ from rankwatch.cli.errors import UserError
 from rankwatch.cli.options import add_setting, port, seconds
 from rankwatch.protocol.endpoint import DEFAULT_PORT
 
-# A rank may have waited 0.4 s already, and we may add 2 s to an exit in all.
-_AGENT_LIMIT_S = 0.9
-_CLOSING_LIMIT_S = 1.1
+_CLOSING_LIMIT_S = 1.0  # a rank may have waited 0.4 s already, and we may add 2 s in all
+_STUCK_LIMIT_S = 0.4
 _SERVER_SETTINGS = ("hang_after", "startup_after", "db")
 
 
@@ -29,6 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the job's name; else Slurm's, torchrun's or the script's",
     )
     add_setting(parser, "--token", help="the server's token")
+    add_setting(
+        parser,
+        "--record",
+        metavar="DIR",
+        help="write a recording there, for `analyze` and `import`; without --server, only that",
+    )
     add_setting(
         parser,
         "--port",
@@ -56,7 +60,8 @@ def execute(args: argparse.Namespace) -> int:
         raise UserError("run works only on Linux")
     from rankwatch.cli import child, local_server
     from rankwatch.cli.announcer import Announcer, say
-    from rankwatch.client import job_folder
+    from rankwatch.cli.caretaker import Caretaker
+    from rankwatch.client.report_line import Listener
     from rankwatch.client.settings import Settings, default_job_name
     from rankwatch.protocol.endpoint import check_server_url, check_token, job_page_url
     from rankwatch.protocol.names import check_job_name
@@ -74,42 +79,62 @@ def execute(args: argparse.Namespace) -> int:
         say(f"{command[0]!r}: command not found")
         return 127
 
+    record = _prepare_recording(args.record) if args.record else ""
+    child.hide_from_ps([token, args.db if "@" in (args.db or "") else ""])
+
     given = {name: str(value) for name in _SERVER_SETTINGS if (value := vars(args)[name])}
     started = None
-    if not url:
+    if not url and not record:
         url, started = local_server.find_or_start(args.port, given | {"token": token})
-    settings = Settings(server=url, job=job, token=token)
-    say(f"watching {job} at {job_page_url(url, job)}")
+    settings = Settings(server=url, job=job, token=token, record=record)
+    if url:
+        say(f"watching {job} at {job_page_url(url, job)}")
+    if record:
+        say(f"recording {job} in {record}")
     # A variable may be meant for the server's own command, so only flags earn this note.
     flags = [name for name in given if f"RANKWATCH_{name.upper()}" not in os.environ]
     if flags and started is None:
         ignored = ", ".join("--" + name.replace("_", "-") for name in flags)
-        say(f"ignoring {ignored}: that server keeps its own settings")
+        reason = "that server keeps its own settings" if url else "no server is started"
+        say(f"ignoring {ignored}: {reason}")
 
-    announcer = Announcer(settings, started)
-    folder = job_folder.folder_of(settings)
-    with tempfile.NamedTemporaryFile("r", prefix="rankwatch-report-") as report:
-        ours = settings.as_environment() | {"RANKWATCH_REPORT": report.name}
-        try:
-            pid = child.start(command, _instrumented(os.environ) | ours)
-        except OSError as error:
-            say(f"cannot run {command[0]!r}: {error.strerror}")
-            return 127 if isinstance(error, FileNotFoundError) else 126
-        announcer.start()
-        status = child.wait(pid)
-        ended_s = time.monotonic()
-        while os.path.exists(folder) and time.monotonic() < ended_s + _AGENT_LIMIT_S:
-            for warning in job_folder.claim_notices(folder):  # no rank is left to say it
-                say(warning)
-            time.sleep(0.01)
-        counts = [int(word) for word in report.read().split() if word.isdecimal()]
+    listener = Listener()
+    announcer = Announcer(settings, started, listener)
+    caretaker = Caretaker(settings, listener, announcer.server_exists)
+    ours = settings.as_environment() | {"RANKWATCH_REPORT": listener.address}
+    try:
+        pid = child.start(command, _instrumented(os.environ) | ours)
+    except OSError as error:
+        say(f"cannot run {command[0]!r}: {error.strerror}")
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    announcer.start()
+    caretaker.start()
+    status = child.wait(pid)
 
-    announcer.close(ended_s + _CLOSING_LIMIT_S, ranks_reported=bool(counts))
-    if counts and counts[-1]:
-        say(f"{counts[-1]} events did not reach {url}")
+    ended_s = time.monotonic()
+    report = caretaker.close(ended_s)
+    is_stuck = report is not None and report.is_final and bool(report.messages)
+    announcer.close(ended_s + (_STUCK_LIMIT_S if is_stuck else _CLOSING_LIMIT_S))
+    for message in report.messages if report else ():
+        say(message)
     if started is not None and announcer.saw_job:
         say(f"to see this job again: {_serve_command(args.db)}")
+    if record and report is not None:
+        say(f"for the verdict: rankwatch analyze {shlex.quote(record)}")
     return status
+
+
+def _prepare_recording(folder: str) -> str:
+    """Fail now, and not once the job is under way."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        raise UserError(f"cannot record in {folder}: it is not a folder") from None
+    except OSError as error:
+        raise UserError(f"cannot record in {folder}: {error.strerror}") from None
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise UserError(f"cannot record in {folder}: it is not writable")
+    return os.path.abspath(folder)
 
 
 def _instrumented(environ: Mapping[str, str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ MAGIC = int.from_bytes(b"RWRING\0\0", "little")
 VERSION = 1
 RING_SUFFIX = ".ring"
 NOTES_SUFFIX = ".notes"
-HEADER_BYTES = 256
+HEADER_BYTES = 512
 
 
 class Word:
@@ -30,12 +30,17 @@ class Word:
     BLIND = 15  # not 0 while the tables may be missing something
     CLOSING = 16  # 1 once the rank waits for its last report to leave
     # The agent writes these.
-    SHIPPED = 24  # log records that the server has, or that were counted as lost
-    STACK_REQUEST = 25  # changes when the agent wants a stack from inside
-    FLUSHED = 26  # 1 once the last report has left, or cannot
-    STREAM = 27  # lets a new agent go on where a killed one stopped
-    LOST_RING = 28
-    LOST_SPOOL = 29
+    STACK_REQUEST = 32  # changes when the agent wants a stack from inside
+    FLUSHED = 33  # 1 once the last report has left, or cannot
+    # The rest let a new agent go on where a killed one stopped.
+    STREAM = 34
+    RETIRED = 35  # 1 once the stream's files are being removed
+    EXITED_US = 36
+    WAIT_STATUS = 37  # plus 1, or 0 if it is unknown
+    POSITION = 38  # log records that were put in blocks or lost
+    SEALED = 39  # those that were put in blocks
+    SERVER_ACCOUNT = 40  # three words: events delivered, events skipped, the last block posted
+    RECORDING_ACCOUNT = 43
 
 
 # The fields that change while an operation is open come first.

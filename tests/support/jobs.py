@@ -58,6 +58,7 @@ def job_environment(folder: Path) -> dict[str, str]:
         "OMP_NUM_THREADS": "1",
         "PYTHONUNBUFFERED": "1",
         "RANKWATCH_RING_DIR": str(folder / "rings"),
+        "RANKWATCH_SPOOL_DIR": str(folder / "rings"),
         "RANKWATCH_STRICT": "1",
         "XDG_DATA_HOME": str(folder / "data"),
     }

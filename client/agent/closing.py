@@ -1,0 +1,128 @@
+"""The end of a job on this host: what did not arrive is said, and saved where that can help."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+from rankwatch.client import report_line
+from rankwatch.client.agent.archive import Archive
+from rankwatch.client.agent.courier import Courier
+from rankwatch.client.agent.destination import DeliveryError
+from rankwatch.client.agent.streams import Stream
+from rankwatch.client.report_line import Report
+
+_NO_RUN = ""
+_KEPT_RESCUES = 10
+_RESCUE_BYTES = 1 << 30
+_RESCUE_BATCH_BYTES = 2 << 20
+
+
+class Closing:
+    def __init__(self, couriers: Sequence[Courier], warn: Callable[[str], None]) -> None:
+        self._couriers = couriers
+        self._warn = warn
+        self._rescue_folder = os.path.join(
+            os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"),
+            "rankwatch",
+            "undelivered",
+            f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}",
+        )
+        self._has_rescued = False
+        # By the address of the `rankwatch run` above a rank. Several can share an agent.
+        self._undelivered: defaultdict[str, Counter[Courier]] = defaultdict(Counter)
+        self._sent: dict[str, Report] = {}
+        self._count_is_told = False
+
+    def retire(self, stream: Stream) -> None:
+        for address in _addresses(stream):
+            self._undelivered[address].update(self._count(stream))
+        for courier in self._couriers:
+            if self._can_rescue(courier) and not courier.has_delivered(stream):
+                self._rescue(courier, stream)
+        stream.close()
+
+    def tell(self, streams: Sequence[Stream]) -> None:
+        """Keep each `rankwatch run` up to date. Without one, the last rank to leave speaks."""
+        by_address: dict[str, list[Stream]] = {address: [] for address in self._undelivered}
+        for stream in streams:
+            for address in _addresses(stream):
+                by_address.setdefault(address, []).append(stream)
+        for address, own in by_address.items():
+            if address == _NO_RUN:
+                self._tell_ranks(own)
+                continue
+            earlier = self._sent.get(address, Report())
+            attempts = (each.outbox(stream).attempt for each in self._couriers for stream in own)
+            is_over = all(stream.is_over for stream in own)
+            report = Report(
+                attempt=max([earlier.attempt, *attempts]),
+                is_over=is_over,
+                is_final=is_over and all(each.is_done_or_stuck(own) for each in self._couriers),
+                messages=self._messages(address, own) if is_over else [],
+            )
+            if report != self._sent.get(address):
+                self._sent[address] = report
+                report_line.send(address, report)
+
+    def _tell_ranks(self, streams: Sequence[Stream]) -> None:
+        if self._count_is_told or not any(courier.is_away for courier in self._couriers):
+            return
+        if all(
+            rank.rank in stream.closing or rank.process.exited_us
+            for stream in streams
+            for rank in stream.ranks.values()
+        ):
+            for message in self._messages(_NO_RUN, streams):
+                self._count_is_told = True
+                self._warn(message)
+
+    def _messages(self, address: str, streams: Sequence[Stream]) -> list[str]:
+        counts = sum(map(self._count, streams), self._undelivered.get(address, Counter()))
+        messages = []
+        for courier in self._couriers:
+            is_waiting = not all(map(courier.has_delivered, streams))
+            what = f"{counts[courier]} events" if counts[courier] else "the job's ending"
+            text = f"{what} did not reach {courier.destination.address}"
+            if self._can_rescue(courier) and (
+                self._has_rescued or (is_waiting and courier.is_away)
+            ):
+                command = f"rankwatch import {shlex.quote(self._rescue_folder)}"
+                messages.append(f"{text}; if it is not back in a moment, use `{command}`")
+            elif counts[courier]:
+                messages.append(f"{text} yet" if is_waiting and not courier.is_away else text)
+        return messages
+
+    def _count(self, stream: Stream) -> Counter[Courier]:
+        return Counter(
+            {each: stream.shipment.undelivered(each.outbox(stream)) for each in self._couriers}
+        )
+
+    def _can_rescue(self, courier: Courier) -> bool:
+        """Only in an outage: with a wrong address, every run would leave files behind."""
+        has_recording = any(isinstance(each.destination, Archive) for each in self._couriers)
+        return not has_recording and courier.destination.is_known_to_exist
+
+    def _rescue(self, courier: Courier, stream: Stream) -> None:
+        """Turn what the server lacks into a recording. It holds the last state, so the verdict."""
+        outbox = courier.outbox(stream)
+        archive = Archive(self._rescue_folder, _RESCUE_BYTES)
+        with contextlib.suppress(OSError, DeliveryError):
+            os.makedirs(self._rescue_folder, 0o700, exist_ok=True)
+            rescues = os.path.dirname(self._rescue_folder)
+            for name in sorted(os.listdir(rescues))[:-_KEPT_RESCUES]:
+                shutil.rmtree(os.path.join(rescues, name), ignore_errors=True)
+            stream.shipment.resend_facts(outbox)
+            while not outbox.is_empty:
+                batch, blocks = stream.next_batch(outbox, _RESCUE_BATCH_BYTES)
+                archive.post(batch, outbox.delivered)
+                outbox.forget(batch.facts)
+                stream.shipment.settle(outbox, blocks, delivered=True)
+            self._has_rescued = True
+
+
+def _addresses(stream: Stream) -> set[str]:
+    return {rank.join.report for rank in stream.ranks.values()}
