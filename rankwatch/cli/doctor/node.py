@@ -15,7 +15,7 @@ _WITHOUT_PY_SPY = "A rank that is stopped or holds the GIL will be named, but no
 
 
 def check_ring() -> Check:
-    folder, size_bytes = job_folder.base_folder(), session.ring_layout().total_bytes
+    folder, size_bytes = job_folder.base_folders()[0], session.ring_layout().total_bytes
     advice = "Set RANKWATCH_RING_DIR to a local folder with room."
     ring = f"{size_bytes / 2**20:.1f} MiB"
     try:
