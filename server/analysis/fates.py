@@ -63,6 +63,12 @@ def is_unexplained(ending: Ending) -> bool:
     return not ending.script_ended_us and ending.code is None and ending.signal is None
 
 
+def are_stand_ins(flags: Column) -> Column:
+    """Stretches of work with a collective somewhere inside, such as Paddle's backward pass."""
+    mask: Column = flags == Flag.OPAQUE
+    return mask
+
+
 def _script_ended_well(ending: Ending, was_waiting: bool) -> bool:
     """A crash while Python shuts down is no early end, nor is an unknown status alone."""
     if ending.error or ending.code or (was_waiting and is_unexplained(ending)):
@@ -162,6 +168,9 @@ def sort_fates(snapshot: Snapshot, now_us: int, limits: Limits) -> Fates:
 def _quick_victims(snapshot: Snapshot, ends: _Ends) -> Column:
     """A handler that calls os._exit can be quicker than our poll of the operation that failed."""
     holding = ends.crashed & ends.wordless & mask_of(snapshot.open["rank"], snapshot.world_size)
+    # Paddle aborts when a peer is lost during its backward pass.
+    for rank in snapshot.open["rank"][are_stand_ins(snapshot.open["flags"])].tolist():
+        holding[rank] |= ends.crashed[rank] and snapshot.endings[rank].signal == signal.SIGABRT
     causes = (ends.crashed | ends.killed | ends.left) & ~holding
     first_us = ends.trouble_us.min()
     if causes.any():

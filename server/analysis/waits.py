@@ -9,7 +9,8 @@ import numpy as np
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_MARK, NO_PEER, Activity, Flag, Op, State
 from rankwatch.server.analysis.arrays import NEVER, distinct, greatest_by, least_by, mask_of
-from rankwatch.server.analysis.fates import Fates
+from rankwatch.server.analysis.fates import Fates, are_stand_ins
+from rankwatch.server.analysis.findings import SETTLE_US
 from rankwatch.server.analysis.graph import Graph
 from rankwatch.server.analysis.lateness import SYMMETRIC_OPS
 from rankwatch.server.analysis.meetings import are_point_to_point, arrange
@@ -95,6 +96,9 @@ class Waits:
             too_late = failed & (events["enqueued_us"] > timeouts_us.min())
             void |= too_late
             self.progress_us[rank[too_late]] = 0
+        if fates.timed_out.any():  # had it reached the collective, it would have failed with them
+            outlived = fates.observed_us[rank] - SETTLE_US > fates.trouble_us
+            void |= are_stand_ins(flags) & outlived & ~fates.timed_out[rank]
         self.has_queue = mask_of(rank[relevant & on_device & (state == State.ENQUEUED)], self.size)
         return relevant & blocking & ~void & ~self.unclear[rank], relevant & void, certain
 

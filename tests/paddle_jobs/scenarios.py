@@ -1,4 +1,7 @@
-"""`python scenarios.py NAME:RANKS...` imports paddle once, and forks one job after another."""
+"""`python scenarios.py NAME:RANKS...` imports paddle once, and forks one job after another.
+
+A job whose NAME begins with `plain-` runs without rankwatch.
+"""
 
 import gc
 import json
@@ -11,6 +14,8 @@ from pathlib import Path
 import paddle
 import paddle.distributed as dist
 from paddle.distributed import all_reduce, fleet, init_parallel_env, new_group
+
+SPARE_PORTS, STORES = [], []
 
 
 def network():
@@ -34,6 +39,23 @@ def train(model, steps, before_step=lambda step: None):
 def wait_for_file(name):
     while not Path(name).exists():
         time.sleep(0.2)  # site: stall
+
+
+def give_each_group_a_store():
+    """On Gloo, Paddle 3.3 keeps all groups' addresses under the same keys. So on a loaded machine
+    new_group may read an earlier group's, and hang, watched or not."""
+    create = paddle.base.core.ProcessGroupGloo.create
+
+    def create_apart(store, rank, size, number):
+        if number:
+            port = SPARE_PORTS[len(STORES)]
+            if rank:
+                wait_for_listener(port)
+            store = paddle.base.core.TCPStore("127.0.0.1", port, rank == 0, size, 60)
+            STORES.append(store)
+        return create(store, rank, size, number)
+
+    paddle.base.core.ProcessGroupGloo.create = create_apart
 
 
 def operations():
@@ -139,36 +161,40 @@ def crash():
 
 
 def main():
+    give_each_group_a_store()
     gc.freeze()
     prefix = os.environ.get("RANKWATCH_JOB", "")
     for name, size in (argument.split(":") for argument in sys.argv[1:]):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            master = f"127.0.0.1:{probe.getsockname()[1]}"
+        probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(4)]
+        port, *SPARE_PORTS[:] = [probe.getsockname()[1] for probe in probes]
+        for probe in probes:
+            probe.close()
         endpoints = [f"127.0.0.1:{6170 + rank}" for rank in range(int(size))]
         for rank, endpoint in enumerate(endpoints):
             if os.fork() == 0:
                 os.environ.update(
                     PADDLE_DISTRI_BACKEND="gloo",
-                    PADDLE_MASTER=master,
+                    PADDLE_MASTER=f"127.0.0.1:{port}",
                     PADDLE_TRAINERS_NUM=size,
                     PADDLE_TRAINER_ID=str(rank),
                     PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
                     PADDLE_CURRENT_ENDPOINT=endpoint,
                     RANKWATCH_JOB=f"{prefix}-{name}",
                 )
-                if os.environ.get("WATCH") and name != "late":
+                scenario = name.removeprefix("plain-")
+                if name == scenario != "late":
                     __import__("rankwatch").init()
-                Path(f"{name}-{rank}.json").write_text(json.dumps(globals()[name]()))
+                Path(f"{name}-{rank}.json").write_text(json.dumps(globals()[scenario]()))
                 return
             if rank == 0:  # a rank that finds no store sleeps for 3 s
-                wait_for_listener(master)
+                wait_for_listener(port)
         codes = [os.waitstatus_to_exitcode(os.wait()[1]) for _ in endpoints]
         print(f"{name} ended with {sorted(codes)}", flush=True)
     os._exit(0)
 
 
-def wait_for_listener(address):
-    listening = f":{int(address.partition(':')[2]):04X} 00000000:0000 0A"
+def wait_for_listener(port):
+    listening = f":{port:04X} 00000000:0000 0A"
     deadline_s = time.monotonic() + 10
     while listening not in Path("/proc/net/tcp").read_text() and time.monotonic() < deadline_s:
         time.sleep(0.01)

@@ -42,8 +42,9 @@ class Jobs:
 @pytest.fixture(scope="module")
 def jobs(server, tmp_path_factory):
     prefix = unique_name("paddle")
-    command = [sys.executable, SCENARIOS, *HEALTHY, "late:2", "mismatch:3", "crash:2", "stall:3"]
-    env = {"WATCH": 1, "RANKWATCH_SERVER": server.url, "RANKWATCH_JOB": prefix}
+    command = [sys.executable, SCENARIOS, *HEALTHY, *(f"plain-{each}" for each in HEALTHY)]
+    command += ["late:2", "mismatch:3", "crash:2", "stall:3"]
+    env = {"RANKWATCH_SERVER": server.url, "RANKWATCH_JOB": prefix}
     with Job(tmp_path_factory.mktemp("paddle"), command, env) as job:
         yield Jobs(server, job, prefix)
 
@@ -120,13 +121,14 @@ def test_an_error_inside_backward_is_that_ranks_own(jobs):
     assert [(each["kind"], each["culprits"]) for each in health["findings"]] == [("dead_rank", [1])]
 
 
-def test_results_and_errors_are_those_of_an_unwatched_job(jobs, tmp_path):
-    plain = run_to_end(tmp_path, [sys.executable, SCENARIOS, *HEALTHY])
-    files = sorted(path.name for path in plain.folder.glob("*.json"))
-    assert len(files) == 7, plain.output
-    for file in files:
-        assert (jobs.job.folder / file).read_text() == (plain.folder / file).read_text()
-    refusals = json.loads((plain.folder / "operations-0.json").read_text())["refusals"]
+def test_results_and_errors_are_those_of_an_unwatched_job(jobs):
+    jobs.job.wait_for_output("plain-compiled ended")
+    folder = jobs.job.folder
+    plain = sorted(folder.glob("plain-*.json"))
+    assert len(plain) == 7, jobs.job.output
+    for file in plain:
+        assert (folder / file.name.removeprefix("plain-")).read_text() == file.read_text()
+    refusals = json.loads((folder / "operations-0.json").read_text())["refusals"]
     assert refusals == ["NotImplementedError", "TypeError", "TypeError"]
     assert warnings_of(jobs.job) == []
 
