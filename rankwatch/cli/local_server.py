@@ -1,11 +1,13 @@
 """Finds the rankwatch server on a local port, or starts one there."""
 
+import contextlib
 import os
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import IO
 
 import rankwatch
 from rankwatch.cli.errors import UserError
@@ -14,6 +16,7 @@ from rankwatch.cli.remote import RemoteError, get_json
 _HOST = "127.0.0.1"
 _PROBE_LIMIT_S = 10.0  # another run may have just bound the port, with its server still loading
 _BACKLOG = 1024
+_LISTENING = "0A"  # a state in /proc/net/tcp
 
 
 class StartedServer:
@@ -31,7 +34,7 @@ class StartedServer:
             "from rankwatch.cli.main import main; sys.exit(main())"
         )
         flags = ["--fd", str(listener.fileno()), "--exit-with", str(os.getpid())]
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as we do)
+        self._log = _open_log()
         self._process = subprocess.Popen(
             [sys.executable, "-c", program, "serve", *flags],
             stdin=subprocess.DEVNULL,
@@ -54,7 +57,16 @@ class StartedServer:
         return f"it ended with status {status}"
 
 
-def find_or_start(port: int, settings: Mapping[str, str]) -> tuple[str, StartedServer | None]:
+def _open_log() -> IO[bytes]:
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:  # a full disk must not keep the job from starting
+        return open(os.devnull, "r+b")
+
+
+def find_or_start(
+    port: int, settings: Mapping[str, str], say: Callable[[str], None]
+) -> tuple[str, StartedServer | None]:
     """The server's URL, and the server if we started it.
 
     Binding comes first: of several runs one wins the port, and its job need not wait for the
@@ -62,7 +74,11 @@ def find_or_start(port: int, settings: Mapping[str, str]) -> tuple[str, StartedS
     """
     listener = _listen(port)
     if listener is None and _is_rankwatch(port):
-        return f"http://{_HOST}:{port}", None
+        url = f"http://{_HOST}:{port}"
+        # Our token must not go to another user unasked, and without theirs we would be refused.
+        if not (_is_another_users(port) and (settings["token"] or _needs_token(url))):
+            return url, None
+        say(f"the server on port {port} is another user's; to use it, add --server {url}")
     listener = listener or _listen(port) or _listen(0)  # a server may have been just leaving
     if listener is None:
         raise UserError(f"cannot listen on {_HOST}; name a server with --server")
@@ -83,3 +99,21 @@ def _is_rankwatch(port: int) -> bool:
     except RemoteError:
         return False
     return bool(answer.get("service") == "rankwatch")
+
+
+def _is_another_users(port: int) -> bool:
+    """Root does not count: it can read our token anyway, and it owns a container's ports."""
+    rows: list[list[str]] = []
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with contextlib.suppress(OSError), open(table) as file:
+            rows += map(str.split, file)
+    listeners = [row for row in rows if row[1].endswith(f":{port:04X}") and row[3] == _LISTENING]
+    return any(int(row[7]) not in (0, os.geteuid()) for row in listeners)
+
+
+def _needs_token(url: str) -> bool:
+    try:
+        get_json(url, "/api/v1/jobs", None, _PROBE_LIMIT_S)
+    except RemoteError as error:
+        return error.status == 401
+    return False

@@ -85,7 +85,7 @@ def execute(args: argparse.Namespace) -> int:
     given = {name: str(value) for name in _SERVER_SETTINGS if (value := vars(args)[name])}
     started = None
     if not url and not record:
-        url, started = local_server.find_or_start(args.port, given | {"token": token})
+        url, started = local_server.find_or_start(args.port, given | {"token": token}, say)
     settings = Settings(server=url, job=job, token=token, record=record)
     if url:
         say(f"watching {job} at {job_page_url(url, job)}")
