@@ -1,4 +1,4 @@
-"""A simulated training job, as the batches that its agents would send once a second.
+"""A simulated training job, as the batches that its agents would send.
 
 A host has 8 ranks, which form a tensor group. Hosts form pipelines of up to 4 stages, and the
 ranks in the same place of each pipeline form a data group. A step takes a second and has 100
@@ -27,6 +27,8 @@ from rankwatch.protocol.vocabulary import (
     Reduction,
     State,
 )
+from rankwatch.server.analysis import Limits
+from rankwatch.server.pacing import report_period_s
 
 PER_HOST = 8
 STEP_US = 1_000_000
@@ -34,6 +36,7 @@ BOOT_US = 5_000_000_000  # the hosts' monotonic clocks, when step 0 begins
 TENSOR, DATA, WORLD, SEND, RECV, MARK = range(6)  # lanes
 _LOOK_US = 500  # an agent looks this far into a slot, when nothing in it has finished
 _STRAGGLE_US = 15_000
+_KEPT_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -117,31 +120,39 @@ class Cluster:
         return BOOT_US + step * STEP_US + int(_SLOT_START_US[slot])
 
     def reports(self, seconds: int) -> Iterator[Report]:
-        """In the order in which they are due. The hosts are spread evenly over each second."""
-        times = np.zeros((self.ranks, 2 * EVENTS_A_STEP, 4), np.int64)  # the last two steps
+        """In the order in which they are due, with the hosts spread evenly. Each reports as often
+        as a server with the default settings asks, but at most once a second."""
+        times = np.zeros((self.ranks, _KEPT_STEPS * EVENTS_A_STEP, 4), np.int64)
+        due, sent = [0] * self.hosts, [0] * self.hosts  # each host's next second and slot
         for second in range(seconds):
-            first_slot = (second - 1) * EVENTS_A_STEP
-            if first_slot + EVENTS_A_STEP <= self._stall:
-                times[:, :EVENTS_A_STEP] = times[:, EVENTS_A_STEP:]
-                times[:, EVENTS_A_STEP:] = self._times_of(second)
-                window = first_slot
+            if second * EVENTS_A_STEP <= self._stall:
+                times[:, :-EVENTS_A_STEP] = times[:, EVENTS_A_STEP:]
+                times[:, -EVENTS_A_STEP:] = self._times_of(second)
+                window = (second + 1 - _KEPT_STEPS) * EVENTS_A_STEP
             for host in range(self.hosts):
-                own = times[host * PER_HOST : (host + 1) * PER_HOST]
-                yield self._report(host, second, own, window)
+                if due[host] == second:
+                    own = times[host * PER_HOST : (host + 1) * PER_HOST]
+                    report = self._report(host, second, sent[host], own, window)
+                    period_s = report_period_s(
+                        self.ranks, Limits().hang_after_s, is_moving=report.events > 0
+                    )
+                    due[host] += max(1, int(period_s)) if second or host % 2 else 1
+                    sent[host] += report.events // PER_HOST
+                    yield report
 
-    def _report(self, host: int, second: int, times: Column, window: int) -> Report:
+    def _report(self, host: int, second: int, first: int, times: Column, window: int) -> Report:
+        """`times` begin at the slot `window`, and `first` is the first that it has not sent."""
         phase_us = _LOOK_US + (STEP_US - _LOOK_US) * host // self.hosts
         slot = int(np.searchsorted(_SLOT_START_US, phase_us - _LOOK_US, side="right")) - 1
         second_us = BOOT_US + second * STEP_US
         taken_us = second_us + int(_SLOT_START_US[slot]) + _LOOK_US
-        reached = second * EVENTS_A_STEP + slot
-        first, end = max(reached - EVENTS_A_STEP, 0), int(min(reached, self._stall))
+        end = int(min(second * EVENTS_A_STEP + slot, self._stall))
         blocks = []
         if first < end:
             events = self._events(
                 host, np.arange(first, end), times[:, first - window : end - window]
             )
-            blocks.append((second + 1, encode_columns(events.compacted() if not first else events)))
+            blocks.append((second + 1, encode_columns(events)))
         return Report(
             self._origins[host],
             second_us + phase_us,

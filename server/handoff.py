@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rankwatch.protocol.columns import Events
 
-_MAX_BYTES = 128 << 20
+_MAX_BYTES = 160 << 20
 _ENTRY_BYTES = 1024
 
 

@@ -17,7 +17,7 @@ from rankwatch.server.store import ConflictError, Job, Store, SupersededError, U
 from rankwatch.server.watch import GIVE_UP_US, Watch
 
 _PERIOD_S = 0.25
-_AFTER_A_STEP_S = 3.0  # time for each host to report twice, which corrects its offset
+_AFTER_A_STEP_US = 5_000_000  # time for each host to report twice, which corrects its offset
 _LIVE_US = 10_000_000
 _RETRY_US = 2_000_000
 
@@ -33,6 +33,7 @@ class Monitor:
         self._limits = limits
         self._hearing = hearing
         self._steps = clock.Steps()
+        self._paused_until_us: int | None = 0  # None until the next round has read the clock
         self._watches: dict[int, Watch] = {}
         self._failed_us: dict[int, int] = {}
         self._database_is_away = False
@@ -60,15 +61,18 @@ class Monitor:
     def tick(self, now_us: int | None = None) -> None:
         """Attend to each of our unsettled attempts once. It never raises."""
         began_s = time.monotonic()
+        self._notice_step()
         # Read before the store is, so that the data is never older than the time it is judged at.
         now_us = clock.now_us() if now_us is None else now_us
+        if self._paused_until_us is None:
+            self._paused_until_us = now_us + _AFTER_A_STEP_US
+        is_paused = now_us < self._paused_until_us
         if self._hearing.was_interrupted():
             for watch in self._watches.values():
                 watch.resume(now_us)
         try:
             for job in self._claim_jobs(now_us):
-                if self._steps.has_stepped():
-                    self._start_afresh()
+                if is_paused or self._notice_step():
                     break
                 self._store.claims.renew()
                 self._attend_safely(job, now_us)
@@ -100,11 +104,13 @@ class Monitor:
         self._store.handoff.keep_only(held)
         return [job for job in jobs if job.id in held]
 
-    def _start_afresh(self) -> None:
+    def _notice_step(self) -> bool:
         """Times from before and after a step of our clock cannot be compared."""
-        _log.warning("this machine's clock has jumped; verdicts pause for %.0f s", _AFTER_A_STEP_S)
-        self._watches = {}
-        self._stopping.wait(_AFTER_A_STEP_S)
+        if not self._steps.has_stepped():
+            return False
+        _log.warning("this machine's clock has jumped; verdicts pause for a few seconds")
+        self._watches, self._paused_until_us = {}, None
+        return True
 
     def _attend_safely(self, job: Job, now_us: int) -> None:
         failed_us = self._failed_us.get(job.id)

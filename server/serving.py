@@ -1,6 +1,7 @@
 """Runs the API and the monitor until a signal, or until the job they were started for is over."""
 
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -24,6 +25,7 @@ from rankwatch.server.store import Store
 
 _IDLE_S = 2.0
 _MAX_OPEN_FILES = 65536
+_MALLOC_OPTIONS = {-1: 128 << 20, -3: 32 << 20, -8: 1}  # trim and mmap thresholds, arenas
 _TALLIES: Sequence[OpenTally] = ()
 
 
@@ -50,6 +52,7 @@ def serve(
 ) -> None:
     logging.basicConfig(format="rankwatch: %(message)s", level=logging.WARNING)
     _allow_many_connections()
+    _keep_freed_memory()
     hearing = Hearing()
     monitor = Monitor(store, limits, hearing, _TALLIES)
     app = Application(store, hearing, limits, access, version)
@@ -91,6 +94,13 @@ def _allow_many_connections() -> None:
     if 0 <= soft < wanted:
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each large array back to the kernel, which then has to clear it."""
+    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
+        for option, value in _MALLOC_OPTIONS.items():
+            mallopt(option, value)
 
 
 def _exit_when_unused(pid: int, server: uvicorn.Server, app: Application, monitor: Monitor) -> None:

@@ -16,7 +16,7 @@ from rankwatch.server.analysis.groups import Groups
 from rankwatch.server.analysis.lineup import SEQ_BITS, are_collectives, collective_key, signatures
 
 _MIN_PENDING_CALLS = 100_000
-_PENDING_CALLS_A_RANK = 256
+_PENDING_CALLS_A_RANK = 1024
 _MAX_PENDING_CALLS = 1 << 22
 _SMALL_PILE_CALLS = 16384
 _MAX_SMALL_PILES = 4

@@ -16,11 +16,11 @@ from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api.problems import problem, unavailable
 from rankwatch.server.hearing import Hearing
 from rankwatch.server.intake import Intake, Parcel
+from rankwatch.server.pacing import report_period_s
 from rankwatch.server.store import ConflictError, Receipt, Store, UnavailableError
 
 _MAX_QUEUED_BYTES = 8 * MAX_BATCH_BYTES  # of the bodies that are being read or are waiting
 _LONGEST_BODY_S = 30.0
-_LARGE_WORLD = 1024  # from here on, hosts report half as often
 _TOO_LARGE = f"a batch is larger than {MAX_BATCH_BYTES} bytes"
 
 _Waiting = Parcel[asyncio.Future[None]]
@@ -61,12 +61,11 @@ class Ingest:
         chunks[:] = [parcel.body]
         self._intake.submit(parcel)
         await done
-        if not isinstance(parcel.outcome, Receipt):
-            return self._refusal(parcel.outcome)
-        period_s = 1.0 if parcel.world_size >= _LARGE_WORLD else 0.5
-        return _receipt(
-            parcel.outcome.attempt, self._hang_after_s, parcel.outcome.new_stream, period_s
-        )
+        receipt, hang_after_s = parcel.outcome, self._hang_after_s
+        if not isinstance(receipt, Receipt):
+            return self._refusal(receipt)
+        period_s = report_period_s(parcel.world_size, hang_after_s, is_moving=receipt.new_events > 0)
+        return _acknowledgement(receipt.attempt, hang_after_s, receipt.new_stream, period_s)
 
     async def _read_body(self, receive: Receive, chunks: list[bytes]) -> None:
         """A host that dies halfway through a body must not keep its share of the queue for ever."""
@@ -100,7 +99,7 @@ class Ingest:
 
 
 @lru_cache(maxsize=1024)
-def _receipt(attempt: int, hang_after_s: float, new_stream: bool, period_s: float) -> Response:
+def _acknowledgement(attempt: int, hang_after_s: float, new_stream: bool, period_s: float) -> Response:
     return JSONResponse(
         {
             "attempt": attempt,
