@@ -64,7 +64,9 @@ class Ingest:
         receipt, hang_after_s = parcel.outcome, self._hang_after_s
         if not isinstance(receipt, Receipt):
             return self._refusal(receipt)
-        period_s = report_period_s(parcel.world_size, hang_after_s, is_moving=receipt.new_events > 0)
+        period_s = report_period_s(
+            parcel.world_size, hang_after_s, is_moving=receipt.new_events > 0
+        )
         return _acknowledgement(receipt.attempt, hang_after_s, receipt.new_stream, period_s)
 
     async def _read_body(self, receive: Receive, chunks: list[bytes]) -> None:
@@ -99,7 +101,9 @@ class Ingest:
 
 
 @lru_cache(maxsize=1024)
-def _acknowledgement(attempt: int, hang_after_s: float, new_stream: bool, period_s: float) -> Response:
+def _acknowledgement(
+    attempt: int, hang_after_s: float, new_stream: bool, period_s: float
+) -> Response:
     return JSONResponse(
         {
             "attempt": attempt,

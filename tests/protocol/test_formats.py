@@ -42,6 +42,14 @@ def test_a_block_gives_back_every_bit(seed, count):
     assert blocks.decode_block(blocks.encode_block(events)).tobytes() == events.tobytes()
 
 
+def test_many_blocks_decode_as_each_does_alone():
+    narrow = np.zeros(7, tables.EVENT)
+    narrow["seq"], narrow["enqueued_us"] = range(7), 5
+    parts = [narrow, events_from(4, 1), narrow[:1], events_from(5, 90), narrow[::-1].copy()]
+    decoded = blocks.decode_blocks([blocks.encode_block(part) for part in parts])
+    assert decoded.table().tobytes() == b"".join(part.tobytes() for part in parts)
+
+
 def test_a_batch_gives_back_what_went_in():
     sent = a_batch()
     heading, state, numbered = batch.split_batch(batch.encode_batch(sent))

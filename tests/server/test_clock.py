@@ -35,3 +35,8 @@ def test_a_suspend_does_not_leave_the_host_in_the_past():
 @pytest.mark.parametrize("step_us", [-3600 * SECOND_US, 3600 * SECOND_US])
 def test_a_step_of_the_servers_clock_is_followed(step_us):
     assert errors([200, 300], 5 * SECOND_US, step_us) == [200, 300]
+
+
+def test_a_small_step_that_the_host_does_not_share_is_followed_after_two_batches():
+    step_us = 30 * SECOND_US
+    assert errors([200, 200, 300, 200], -90 * SECOND_US, step_us)[2:] == [300, 200]

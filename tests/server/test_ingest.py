@@ -15,6 +15,7 @@ from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.endpoint import INGEST_PATH
 from rankwatch.protocol.facts import Connection, Ending, Error, Group, Process, Site, Stack
 from rankwatch.server.delivery import read_delivery
+from rankwatch.server.pacing import report_period_s
 from tests.support.batches import Host, event, lane, open_event, post, pulse
 
 
@@ -36,6 +37,10 @@ def origin(**fields):
 
 def having(*blocks, **parts):
     return lambda host: host.batch([event(0, 2)], *blocks, **parts)
+
+
+def in_a_huge_world(facts):
+    return lambda host: Host(world_size=1_000_000).batch(facts=facts)
 
 
 def extra_block(data, times=1):
@@ -70,6 +75,7 @@ BAD = {
     "event's peer": (400, "peer", having([event(0, 1, peer=2)])),
     "event's count": (400, "count", having([event(0, 1, count=-1)])),
     "event's time": (400, "finished_us", having([event(0, 1, finished_us=2**60)])),
+    "event's future": (400, "later", having([event(0, 1, 2**51)])),
     "open rank": (400, "rank", having(open=[open_event(-1, 1)])),
     "lane's rank": (400, "rank", having(lanes=[lane(7, 1, 1)])),
     "backlog's rank": (400, "rank", having(backlog=[{"rank": 2}])),
@@ -77,6 +83,12 @@ BAD = {
     "fact's rank": (400, "rank 5", having(facts=[Process(5, "h", 1, 1)])),
     "members": (400, "members", having(facts=[Group(1, "g", "all")])),
     "members outside": (400, "rank 2", having(facts=[Group(1, "g", "0-2")])),
+    "many members": (
+        413,
+        "members",
+        in_a_huge_world([Group(n, "g", "0-999999") for n in range(5)]),
+    ),
+    "many values": (413, "values", lambda h: with_heading(h.batch(), b"[" + b"0," * (1 << 20))),
     "nan": (400, "heading", having(facts=[Group(1, "g", "0", timeout_s=float("nan"))])),
     "huge id": (400, "id", having(facts=[Site(2**64, "s")])),
     "surrogate": (400, "not valid", having(facts=[Site(1, "\ud800")])),
@@ -110,6 +122,12 @@ def test_the_receipt_tells_the_agent_what_it_needs(server):
         "report_period_s": 0.5,
     }
     assert host.send(server)["new_stream"] is False
+
+
+def test_a_large_job_reports_less_often_while_it_moves():
+    assert [report_period_s(size, 10, is_moving=True) for size in (8, 1024, 8192)] == [0.5, 1, 2]
+    assert report_period_s(8192, 10, is_moving=False) == 1
+    assert report_period_s(8192, 2, is_moving=True) == 1
 
 
 def test_an_oversized_body_is_refused_with_or_without_a_length(server):

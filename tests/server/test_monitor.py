@@ -1,17 +1,22 @@
 """The monitor with the real store and analysis. Each test says what time it is."""
 
 import logging
+import time
+from types import SimpleNamespace
 
 import pytest
 
-from rankwatch.protocol.batch import Clock
+from rankwatch.protocol.batch import Clock, encode_batch
 from rankwatch.protocol.facts import Ending
 from rankwatch.protocol.vocabulary import Activity, Dtype
-from rankwatch.server.analysis import Limits
+from rankwatch.server import clock as server_clock
+from rankwatch.server import feed
+from rankwatch.server.analysis import Judge, Limits
+from rankwatch.server.delivery import read_delivery
 from rankwatch.server.hearing import Hearing
 from rankwatch.server.monitor import Monitor
 from rankwatch.server.store.schema import blocks
-from tests.support.batches import Host, deliver, event, lane, open_event, pulse
+from tests.support.batches import Host, event, lane, open_event, pulse
 
 EPOCH_US = 1_800_000_000_000_000
 
@@ -23,16 +28,18 @@ def us(time_s):
 class Rig:
     def __init__(self, store):
         self.store = store
+        self.step_us = 0  # of the server's wall clock
         self.restart()
 
-    def restart(self):
+    def restart(self, *tallies):
         self.hearing = Hearing()
-        self.monitor = Monitor(self.store, Limits(hang_after_s=2), self.hearing)
+        self.monitor = Monitor(self.store, Limits(hang_after_s=2), self.hearing, tallies)
 
     def send(self, host, time_s, *rows, **parts):
         host.started_us = us(-5)
         clock = Clock(us(time_s), us(time_s), EPOCH_US + us(time_s))
-        deliver(self.store, host.batch(*rows, clock=clock, **parts))
+        delivery = read_delivery(encode_batch(host.batch(*rows, clock=clock, **parts)))
+        self.store.ingest(delivery, clock.sent_epoch_us + self.step_us)
 
     def train(self, host, time_s, seq, **odd_one):
         rows = [event(r, seq, us(time_s) - 500, **(odd_one if r == 1 else {})) for r in host.ranks]
@@ -52,7 +59,7 @@ class Rig:
             self.tick(time_s)
 
     def tick(self, time_s):
-        self.monitor.tick(EPOCH_US + us(time_s))
+        self.monitor.tick(EPOCH_US + us(time_s) + self.step_us)
 
     def wait(self, first_s, last_s):
         for time_s in range(first_s, last_s + 1):
@@ -162,3 +169,62 @@ def test_one_jobs_damaged_data_does_not_stop_the_others(rig, caplog):
     assert rig.job(sound).status == "hung"
     assert (rig.job(damaged).status, "log" in rig.job(damaged).note) == ("unknown", True)
     assert [record.levelno for record in caplog.records] == [logging.ERROR]
+
+
+@pytest.mark.parametrize("step_s", [-7200, -30, 4, 30, 7200])
+def test_a_jump_of_the_servers_clock_neither_raises_an_alarm_nor_hides_one(
+    rig, monkeypatch, step_s
+):
+    stepping = SimpleNamespace(
+        time_ns=lambda: time.time_ns() + rig.step_us * 1000, monotonic_ns=time.monotonic_ns
+    )
+    monkeypatch.setattr(server_clock, "time", stepping)
+    moving, vanishing = Host(), Host()
+    rig.train(vanishing, 0, 1)
+    for time_s in range(45):
+        rig.step_us = step_s * 1_000_000 * (time_s >= 2)
+        rig.train(moving, time_s, time_s + 1)
+        rig.tick(time_s)
+    assert (rig.job(moving).status, rig.findings(moving)) == ("healthy", [])
+    assert rig.job(moving).updated_us <= EPOCH_US + us(44) + rig.step_us
+    assert rig.findings(vanishing) == [(1, "silent", [], True)]
+
+
+def test_a_job_without_news_is_judged_ever_less_often(rig, monkeypatch):
+    judged_us, judge = [], Judge.judge
+
+    def counting(self, now_us, **options):
+        judged_us.append(now_us)
+        return judge(self, now_us, **options)
+
+    monkeypatch.setattr(Judge, "judge", counting)
+    host = Host()
+    rig.train(host, 0, 1)
+    rig.wait(0, 300)
+    assert sum(each > EPOCH_US + us(200) for each in judged_us) == 10
+    assert rig.findings(host) == [(1, "silent", [], True)]
+    rig.train(host, 301, 2)
+    rig.tick(301)
+    assert rig.job(host).status == "healthy"
+
+
+def test_a_backlog_is_worked_off_in_slices_before_the_job_is_settled(rig, monkeypatch):
+    for name, value in (("_SLICE_EVENTS", 1), ("_DECODED_AT_ONCE", 1), ("_ROUND_S", 0)):
+        monkeypatch.setattr(feed, name, value)
+    host = Host(ranks=[0, 1, 2])
+    for seq in range(1, 6):
+        rig.train(host, 0, seq, dtype=Dtype.INT32 if seq == 5 else Dtype.FLOAT32)
+    ended = [Ending(rank, us(0.5), exited_us=us(0.6), code=0) for rank in host.ranks]
+    rig.send(host, 2, facts=ended, lanes=[lane(rank, 5, 5) for rank in host.ranks])
+    rig.wait(2, 4)
+    assert (rig.job(host).settled, rig.findings(host)) == (False, [])
+    rig.wait(5, 9)
+    assert (rig.job(host).settled, rig.findings(host)) == (True, [(1, "mismatch", [1], True)])
+
+
+def test_a_tally_that_fails_does_not_stop_the_verdicts(rig, caplog):
+    rig.restart(lambda store, job: type("Broken", (), {"position": 0})())
+    host = Host()
+    rig.train(host, 0, 1)
+    rig.stall(host, 1, 6)
+    assert (rig.job(host).status, len(caplog.records)) == ("hung", 1)

@@ -1,0 +1,121 @@
+"""Many batches in one transaction, and their way on to the monitor."""
+
+import queue
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rankwatch.protocol.batch import Clock, encode_batch
+from rankwatch.protocol.blocks import FormatError
+from rankwatch.server import feed as feeding
+from rankwatch.server.decoding import state_of
+from rankwatch.server.feed import Follower, feed
+from rankwatch.server.handoff import Stretch
+from rankwatch.server.hearing import Hearing
+from rankwatch.server.intake import Intake, Parcel
+from rankwatch.server.store import ConflictError, Receipt
+from tests.support.batches import Host, deliver, event, pulse
+
+
+def store_together(store, batches):
+    """Each batch's outcome. They queue up behind a first parcel, and so share a transaction."""
+    parcels = [
+        Parcel(encode_batch(batch), batch.clock.sent_epoch_us, time.monotonic(), None)
+        for batch in batches
+    ]
+    answered = queue.Queue()
+
+    def answer(group):
+        if group[0] is opener:
+            for parcel in parcels:
+                intake.submit(parcel)
+        else:
+            answered.put(group)
+
+    opener = Parcel(b"", 0, time.monotonic(), None)
+    with closing(Intake(store, Hearing(), answer)) as intake:
+        intake.submit(opener)
+        assert len(answered.get(timeout=60)) == len(parcels)
+    return [parcel.outcome for parcel in parcels]
+
+
+def shown(store, job, *positions):
+    """What followers that start at these positions are shown, as (rank, seq, enqueued_us)."""
+    seen = [[] for _ in positions]
+
+    def note(own):
+        names = ("rank", "seq", "enqueued_us")
+        return lambda events: own.extend(zip(*(events[n].tolist() for n in names), strict=True))
+
+    followers = [Follower(each, note(own)) for each, own in zip(positions, seen, strict=True)]
+    with store.reading() as reader:
+        found = reader.job(job)
+    while any(follower.position < found.position for follower in followers):
+        feed(store, found.id, followers, found.position)
+    return seen
+
+
+def test_bad_and_repeated_batches_do_not_touch_the_others_in_their_transaction(store):
+    hosts = [Host("j", [rank], 8) for rank in range(8)]
+    good = [host.batch([event(rank, 1)]) for rank, host in enumerate(hosts)]
+    grown = replace(hosts[0].batch([event(0, 5)]), origin=replace(hosts[0].origin, world_size=9))
+    outside = hosts[1].batch([event(8, 1)])
+    damaged = replace(good[2], blocks=[(9, good[2].blocks[0][1][:-1])])
+    restart = Host("j", [3], 8).batch([event(3, 7)])
+    outcomes = store_together(
+        store, [*good[:4], outside, good[0], damaged, *good[4:], restart, grown]
+    )
+    kinds = [Receipt] * 4 + [FormatError, Receipt, FormatError] + [Receipt] * 5 + [ConflictError]
+    assert list(map(type, outcomes)) == kinds
+    assert [each.attempt for each in outcomes if isinstance(each, Receipt)] == [1] * 9 + [2]
+    assert (store.counters.events, store.counters.repeated_blocks) == (9, 1)
+    with store.reading() as reader:
+        assert [block.events for block in reader.blocks(reader.job("j", 1).id)] == [1] * 8
+
+
+def test_a_bug_that_one_batch_brings_out_fails_only_that_batch(store, monkeypatch, caplog):
+    ingest_all = store.ingest_all
+
+    def buggy(arrivals):
+        if any(delivery.origin.job == "cursed" for delivery, _ in arrivals):
+            raise ZeroDivisionError
+        return ingest_all(arrivals)
+
+    monkeypatch.setattr(store, "ingest_all", buggy)
+    outcomes = store_together(store, [Host(name).batch() for name in ("a", "cursed", "b")])
+    assert list(map(type, outcomes)) == [Receipt, ZeroDivisionError, Receipt]
+    assert len(caplog.records) == 1
+
+
+def test_a_state_from_the_future_does_not_outrank_those_after_it(store):
+    host = Host(ranks=[0])
+    now = host.batch().clock
+    deliver(store, host.batch(clock=Clock(10**15, 10**15, now.sent_epoch_us)))
+    job_id = deliver(store, host.batch(pulses=[pulse(0, step=2)], clock=now)).job_id
+    with store.reading() as reader:
+        (stream,) = reader.streams(job_id)
+    assert (state_of(stream).pulses["step"][0], stream.reported_us) == (2, now.sent_epoch_us)
+
+
+@pytest.mark.parametrize("slice_events", [1, 1000])
+def test_handed_off_and_stored_events_are_each_shown_once(store, monkeypatch, slice_events):
+    monkeypatch.setattr(feeding, "_SLICE_EVENTS", slice_events)
+    monkeypatch.setattr(feeding, "_DECODED_AT_ONCE", slice_events)
+    hosts = [Host("j", [rank], 3) for rank in range(3)]
+    store.handoff.keep_only([1])
+    for seq in range(1, 7):
+        batches = [host.batch([event(rank, seq)]) for rank, host in enumerate(hosts)]
+        if seq == 3:  # as through another replica
+            for batch in batches:
+                deliver(store, batch)
+        else:
+            store_together(store, batches + batches[:1] * (seq == 5))
+    assert isinstance(store.handoff.take(1, 0, 3), Stretch)
+    whole, part = shown(store, "j", 0, 4)
+    (from_the_store,) = shown(store, "j", 0)
+    assert [each[:2] for each in whole] == [(r, seq) for seq in range(1, 7) for r in range(3)]
+    assert (whole, part) == (from_the_store, from_the_store[4:])
+    assert np.ptp([time.time_ns() // 1000, *(each[2] for each in whole)]) < 600e6
