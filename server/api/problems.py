@@ -12,6 +12,7 @@ from rankwatch.server.store import UnavailableError
 
 _MAX_DETAIL_CHARS = 2000
 REFUSALS: dict[int | str, dict[str, Any]] = {
+    400: {"content": {"text/plain": {}}, "description": "Not HTTP, or an address over 64 KiB."},
     401: {"model": Problem, "description": "The token is missing or wrong."},
     403: {"model": Problem, "description": "The token is read-only, or another site asks."},
 }

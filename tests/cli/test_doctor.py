@@ -57,6 +57,11 @@ def test_no_server_is_no_failure_if_none_was_named(closed, monkeypatch):
     assert results(network.check_server("", None)) == ["warn", "skip"]
 
 
+def test_the_second_folder_for_rings_will_do(tmp_path, monkeypatch):
+    monkeypatch.setattr(node.job_folder, "base_folders", lambda: [f"{tmp_path}/no", str(tmp_path)])
+    assert node.check_ring().detail.startswith(f"{tmp_path} has room")
+
+
 def test_a_clock_that_is_off_is_measured(server, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9 - 600.5)
     _, clock = network.check_server(server.url, None)

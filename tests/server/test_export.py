@@ -16,9 +16,10 @@ from rankwatch.cli.main import main
 from rankwatch.protocol.facts import Group, Site
 from rankwatch.protocol.vocabulary import Op
 from rankwatch.server.analysis.findings import Finding, Record, Verdict
-from rankwatch.server.api.export.source import JobDeletedError, Selection, Source
+from rankwatch.server.api.export.source import Selection, Source
 from rankwatch.server.api.export.table import COLUMNS
 from rankwatch.server.api.export.trace import write_trace
+from rankwatch.server.store.excerpts import JobDeletedError
 from rankwatch.server.store.schema import jobs
 from tests.support.batches import Host, deliver, event, monotonic_us, open_event
 
@@ -88,13 +89,25 @@ def test_the_trace_has_a_process_a_rank_and_no_overlap_on_a_thread(export):
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(slices))
     found = sorted((*key[:2], len(each), each[-1]["name"]) for key, each in threads.items())
     assert found == [
-        ("rank 0 on @node", "group +g", 1, "all_reduce"),
-        ("rank 0 on @node", "group +g", 1, "all_reduce"),
-        ("rank 0 on @node", "group 0", BLOCKS + 1, "all_reduce (unfinished)"),
-        ("rank 1 on @node", "group 0", BLOCKS, "all_reduce"),
-        ("rank 1 on @node", "spans", 1, "<checkpoint>"),
-        ("rank 1 on @node", "steps", 2, "step 2"),
+        ("rank 0 (@node)", "group +g (ranks 0-1)", 1, "all_reduce"),
+        ("rank 0 (@node)", "group +g (ranks 0-1)", 1, "all_reduce"),
+        ("rank 0 (@node)", "group 0 (ranks 0,1)", BLOCKS + 1, "all_reduce (unfinished)"),
+        ("rank 1 (@node)", "group 0 (ranks 0,1)", BLOCKS, "all_reduce"),
+        ("rank 1 (@node)", "spans", 1, "<checkpoint>"),
+        ("rank 1 (@node)", "steps", 2, "step 2"),
     ]
+    assert threads[max(threads, key=lambda key: len(threads[key]))][0]["args"] == {
+        "group": "0",
+        "seq": 1,
+        "dtype": "float32",
+        "count": 8,
+        "bytes": 32,
+        "shape": [8],
+        "reduction": "sum",
+        "state": "completed",
+        "site": "train.py:41 in main",
+        "step": 0,
+    }
     durations_us = {each["name"]: each["dur"] for slices in threads.values() for each in slices}
     assert (durations_us["step 1"], durations_us["<checkpoint>"]) == (900, 100)
     assert durations_us["all_reduce (unfinished)"] >= 500_000
@@ -121,7 +134,7 @@ def test_an_export_is_of_one_moment_and_fails_if_its_job_goes(store):
     slices = [(each["name"], each["dur"]) for each in events if each["ph"] == "X"]
     assert slices == [("stall", 4), ("all_reduce", 100)]
     with store.database.writing() as connection:
-        connection.execute(jobs.update().values(name="gone"))
+        connection.execute(jobs.update().values(name=""))
     with pytest.raises(JobDeletedError):
         list(write_trace(source))
 

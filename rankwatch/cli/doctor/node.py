@@ -15,7 +15,13 @@ _WITHOUT_PY_SPY = "A rank that is stopped or holds the GIL will be named, but no
 
 
 def check_ring() -> Check:
-    folder, size_bytes = job_folder.base_folders()[0], session.ring_layout().total_bytes
+    """A rank takes the first folder that has room."""
+    checks = [_check_folder(folder) for folder in job_folder.base_folders()]
+    return next((check for check in checks if check.result != "fail"), checks[0])
+
+
+def _check_folder(folder: str) -> Check:
+    size_bytes = session.ring_layout().total_bytes
     advice = "Set RANKWATCH_RING_DIR to a local folder with room."
     ring = f"{size_bytes / 2**20:.1f} MiB"
     try:
@@ -25,11 +31,9 @@ def check_ring() -> Check:
     except OSError as error:
         return Check("ring", "fail", f"{folder} cannot hold {ring}: {error.strerror}", advice)
     detail = f"{folder} has room for {rings:,} ranks, at {ring} each"
-    return (
-        Check("ring", "warn", detail, advice)
-        if rings < _USUAL_RANKS
-        else Check("ring", "ok", detail)
-    )
+    if rings < _USUAL_RANKS:
+        return Check("ring", "warn", detail, advice)
+    return Check("ring", "ok", detail)
 
 
 def check_stacks() -> Check:

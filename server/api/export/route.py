@@ -9,10 +9,11 @@ from starlette.responses import StreamingResponse
 from starlette.types import Send
 
 from rankwatch.server.api import parameters, schemas
-from rankwatch.server.api.export.source import JobDeletedError, Selection, Source
+from rankwatch.server.api.export.source import Selection, Source
 from rankwatch.server.api.export.table import write_csv
 from rankwatch.server.api.export.trace import write_trace
 from rankwatch.server.store import UnavailableError
+from rankwatch.server.store.excerpts import JobDeletedError
 
 _FORMATS = {
     "perfetto": (write_trace, "application/json", "json"),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
@@ -10,14 +9,10 @@ from rankwatch.protocol.facts import Process
 from rankwatch.protocol.tables import EVENT, Column, Table, concatenate
 from rankwatch.server.api.operations import Labels, read_open
 from rankwatch.server.decoding import events_of
-from rankwatch.server.store import Block, Job, Reader, Store
+from rankwatch.server.store import Job, Reader, Store
+from rankwatch.server.store.excerpts import Excerpt
 
-_BLOCKS_AT_ONCE = 64
 _EVENTS_AT_ONCE = 4096
-
-
-class JobDeletedError(Exception):
-    """What has been written so far must not pass for the whole."""
 
 
 @dataclass(frozen=True)
@@ -51,23 +46,15 @@ class Source:
 
     def finished(self) -> Iterator[Table]:
         """In order of arrival. No transaction stays open while a slow client reads."""
-        position = 0
-        while blocks := self._blocks_after(position):
+        window, ranks = self.selection, np.flatnonzero(self.selection.ranks)
+        excerpt = Excerpt(self.job, window.start_us, window.end_us, int(ranks[0]), int(ranks[-1]))
+        position = None
+        while blocks := excerpt.page(self._store, position):
             position = blocks[-1].position
             tables: list[Table] = []
             for block in blocks:
-                if block.last_us >= self.selection.start_us:
-                    tables.append(events_of(block))
+                tables.append(events_of(block))
                 if block is blocks[-1] or sum(map(len, tables)) >= _EVENTS_AT_ONCE:
-                    events, tables = self.selection.of(concatenate(tables, EVENT)), []
+                    events, tables = window.of(concatenate(tables, EVENT)), []
                     for start in range(0, len(events), _EVENTS_AT_ONCE):
                         yield events[start : start + _EVENTS_AT_ONCE]
-
-    def _blocks_after(self, position: int) -> list[Block]:
-        job = self.job
-        with self._store.reading() as reader:
-            now = reader.job(job.name, job.attempt)
-            if now is None or now.id != job.id:
-                raise JobDeletedError
-            blocks = islice(reader.blocks(job.id, position), _BLOCKS_AT_ONCE)
-            return [block for block in blocks if block.position <= job.position]

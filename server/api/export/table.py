@@ -2,13 +2,13 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
 
-from rankwatch.protocol.tables import Table
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE
+from rankwatch.server.api.export.calls import Calls
 from rankwatch.server.api.export.source import Source
-from rankwatch.server.api.operations import rows_of
 
 COLUMNS = (
     *("rank", "group", "seq", "op", "dtype", "count", "bytes", "state"),
@@ -19,32 +19,36 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def write_csv(source: Source) -> Iterator[bytes]:
-    yield _encode([COLUMNS])
-    for events in source.finished():
-        yield _encode(_rows(source, events))
+    yield f"{_cells(*COLUMNS)}\n".encode()
+    calls = Calls(source.labels, _cells_of_call)
+    hosts = {rank: _cells(_inert(host)) for rank, host in source.hosts.items()}
     still_open = source.open.copy()
     still_open["finished_us"] = 0
-    yield _encode(_rows(source, still_open))
+    for events in chain(source.finished(), [still_open]):
+        rows = calls.rows(events[events["op"] < FIRST_LIFECYCLE])
+        yield "".join(
+            f"{rank},{group},{seq or ''},{call},{enqueued},{started or ''},{finished or ''},"
+            f"{site},{step},{details},{hosts.get(rank, '')}\n"
+            for (group, call, site, details), rank, step, seq, enqueued, started, finished in rows
+        ).encode()
 
 
-def _rows(source: Source, events: Table) -> Iterator[Sequence[object]]:
-    for row in rows_of(events[events["op"] < FIRST_LIFECYCLE]):
-        event = source.labels.detail(row)
-        event["group"] = _inert(event["group"])
-        event["site"] = _inert(event["site"])
-        event["host"] = _inert(source.hosts.get(row["rank"]))
-        event["shape"] = "x".join(map(str, event["shape"] or ()))
-        yield [event[column] for column in COLUMNS]
+def _cells_of_call(op: int, event: dict[str, Any]) -> tuple[str, str, str, str]:
+    return (
+        _cells(_inert(event["group"])),
+        _cells(*(event[name] for name in ("op", "dtype", "count", "bytes", "state"))),
+        _cells(_inert(event["site"])),
+        _cells(event["reduction"], event["peer"], "x".join(map(str, event["shape"] or ()))),
+    )
 
 
-@lru_cache(maxsize=4096)
 def _inert(text: str | None) -> str:
     """A cell that no spreadsheet runs as a formula, and that drives no terminal."""
     text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text or "")
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
-def _encode(rows: Iterable[Sequence[object]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
+def _cells(*values: object) -> str:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(values)
+    return line.getvalue()

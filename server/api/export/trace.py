@@ -6,15 +6,16 @@ from typing import Any
 
 import msgspec
 
-from rankwatch.protocol.names import format_ranks
+from rankwatch.protocol.names import format_ranks, storable
 from rankwatch.protocol.tables import Table
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, FIRST_MARK, Op
+from rankwatch.server.api.export.calls import Calls
 from rankwatch.server.api.export.source import Source
-from rankwatch.server.api.operations import Row, rows_of
 
 TraceEvent = dict[str, Any]
 
-_ARGUMENTS = ("group", "seq", "dtype", "count", "bytes", "shape", "reduction", "peer", "state")
+_ARGUMENTS = ("group", "dtype", "count", "bytes", "shape", "reduction", "peer", "state", "site")
+_STEPS = "steps"
 _FINDINGS = -1  # in place of a rank
 
 
@@ -42,12 +43,13 @@ def write_trace(source: Source) -> Iterator[bytes]:
 class _Trace:
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._calls = Calls(source.labels, _words_of_call)
         self._pending: list[TraceEvent] = []
         self._named: set[int] = set()
         # By rank and track: each lane's thread id, and when its last slice ends.
         self._lanes: dict[tuple[int, str], list[list[int]]] = defaultdict(list)
         self._last_thread = source.job.world_size + 1  # lower ids would be processes' main threads
-        self._steps: dict[int, Row] = {}  # each rank's latest mark, whose step has no end yet
+        self._steps: dict[int, tuple[int, int]] = {}  # each rank's latest step, and its start
         self._name_process(_FINDINGS, "findings")
 
     def take(self) -> bytes:
@@ -69,41 +71,31 @@ class _Trace:
                 self._add(_FINDINGS, "findings", finding.kind, record.opened_us, end_us, arguments)
 
     def add_events(self, events: Table, *, is_open: bool) -> None:
-        for row in rows_of(events):
-            if row["op"] == Op.STEP:
-                self._end_step(row["rank"], row)
-                self._steps[row["rank"]] = row
-            else:
-                self._add_event(row, is_open)
+        for words, rank, step, seq, enqueued_us, started_us, end_us in self._calls.rows(events):
+            track, name, arguments = words
+            if track == _STEPS:
+                self._end_step(rank, step, enqueued_us)
+                self._steps[rank] = step, enqueued_us
+                continue
+            arguments = {**arguments, "step": step}
+            if seq:
+                arguments["seq"] = seq
+            if started_us > enqueued_us:
+                arguments["queued_us"] = started_us - enqueued_us
+            if is_open:
+                name += " (unfinished)"
+            self._add(rank, track, name, started_us or enqueued_us, end_us, arguments)
 
     def end_steps(self) -> None:
         for rank in self._steps:
-            self._end_step(rank, None)
+            self._end_step(rank, 0, 0)
 
-    def _end_step(self, rank: int, following: Row | None) -> None:
+    def _end_step(self, rank: int, next_step: int, next_us: int) -> None:
         """A step lasts until the next mark. If that is unknown, it is drawn as a moment."""
-        if (mark := self._steps.get(rank)) is not None:
-            end = following if following and following["step"] == mark["step"] + 1 else mark
-            name = f"step {mark['step']}"
-            self._add(rank, "steps", name, mark["enqueued_us"], end["enqueued_us"], {})
-
-    def _add_event(self, row: Row, is_open: bool) -> None:
-        event = self._source.labels.detail(row)
-        name, start_us = event["op"], row["started_us"] or row["enqueued_us"]
-        arguments = {"step": row["step"]}
-        if row["op"] >= FIRST_MARK:
-            track = "gc" if row["op"] == Op.GC else "spans"
-            name = event["site"] or name
-        else:
-            track = f"group {event['group']}" if row["op"] < FIRST_LIFECYCLE else "connections"
-            arguments |= {
-                key: event[key] for key in (*_ARGUMENTS, "site") if event[key] is not None
-            }
-            if start_us > row["enqueued_us"]:
-                arguments["queued_us"] = start_us - row["enqueued_us"]
-        if is_open:
-            name += " (unfinished)"
-        self._add(row["rank"], track, name, start_us, row["finished_us"], arguments)
+        if rank in self._steps:
+            step, start_us = self._steps[rank]
+            end_us = next_us if next_step == step + 1 else start_us
+            self._add(rank, _STEPS, f"step {step}", start_us, end_us, {})
 
     def _add(
         self, rank: int, track: str, name: str, start_us: int, end_us: int, arguments: TraceEvent
@@ -131,7 +123,7 @@ class _Trace:
     def _open_lane(self, rank: int, track: str) -> list[int]:
         if rank not in self._named:
             host = self._source.hosts.get(rank)
-            self._name_process(rank, f"rank {rank}" + (f" on {host}" if host else ""))
+            self._name_process(rank, f"rank {rank}" + (f" ({host})" if host else ""))
         self._last_thread += 1
         self._tell("thread_name", rank, self._last_thread, name=track)
         lane = [self._last_thread, 0]
@@ -147,6 +139,17 @@ class _Trace:
         self._pending.append(
             {"ph": "M", "name": what, "pid": _process_id(rank), "tid": thread, "args": arguments}
         )
+
+
+def _words_of_call(op: int, event: dict[str, Any]) -> tuple[str, str, TraceEvent]:
+    """Its track, its name and its arguments."""
+    if op >= FIRST_MARK:
+        track = _STEPS if op == Op.STEP else "gc" if op == Op.GC else "spans"
+        return track, event["site"] or event["op"], {}
+    # It ends in a bracket, since Perfetto puts the thread's id after it.
+    group = f"group {event['group'] or '?'} (ranks {storable(event['members'] or '?', 40)})"
+    arguments = {key: event[key] for key in _ARGUMENTS if event[key] is not None}
+    return group if op < FIRST_LIFECYCLE else "connections", event["op"], arguments
 
 
 def _process_id(rank: int) -> int:
