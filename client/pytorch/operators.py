@@ -65,6 +65,8 @@ class Codes:
             int(kind): Reduction.__members__.get(name.replace("PRODUCT", "PROD"), Reduction.OTHER)
             for name, kind in kinds.items()
         }
+        # Older releases hand the dispatcher a reduction that Python cannot look into.
+        self.shows_reductions: bool = torch.classes.c10d.ReduceOp()._has_method("op")
 
 
 class Operator:
@@ -80,7 +82,7 @@ class Operator:
         self._data = index[meaning.data] if meaning.data else None
         self._per_rank = index[meaning.per_rank] if meaning.per_rank else None
         self._received_splits = index.get("output_split_sizes")
-        self._reduction = index.get("reduce_op")
+        self._reduction = index.get("reduce_op") if codes.shows_reductions else None
         self._peer = index.get("root_rank", index.get("dst", index.get("src")))
         self._tag = index.get("tag")
         self._async = index.get("async_op")
