@@ -21,12 +21,14 @@ from rankwatch.server.api.app import Application
 from rankwatch.server.background import OpenTally, Service
 from rankwatch.server.hearing import Hearing
 from rankwatch.server.monitor import Monitor
+from rankwatch.server.retention import Policy, Sweeper
+from rankwatch.server.rollups.tally import Rollups
 from rankwatch.server.store import Store
 
 _IDLE_S = 2.0
 _MAX_OPEN_FILES = 65536
 _MALLOC_OPTIONS = {-1: 128 << 20, -3: 32 << 20, -8: 1}  # trim and mmap thresholds, arenas
-_TALLIES: Sequence[OpenTally] = ()
+_TALLIES: Sequence[OpenTally] = (Rollups,)
 
 
 class _Server(uvicorn.Server):
@@ -47,6 +49,7 @@ def serve(
     version: str,
     exit_with_pid: int | None = None,
     *,
+    retention: Policy,
     services: Sequence[Service] = (),
     tls: tuple[str, str] | None = None,  # the files of the certificate and its key
 ) -> None:
@@ -55,7 +58,7 @@ def serve(
     _keep_freed_memory()
     hearing = Hearing()
     monitor = Monitor(store, limits, hearing, _TALLIES)
-    app = Application(store, hearing, limits, access, version)
+    app = Application(store, hearing, limits, access, version, retention)
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -80,7 +83,7 @@ def serve(
         threading.Thread(target=_exit_when_unused, args=arguments, daemon=True).start()
     gc.freeze()  # full collections then skip the libraries' objects
     with contextlib.ExitStack() as running:
-        for service in (*services, monitor):
+        for service in (*services, Sweeper(store, retention), monitor):
             service.start()
             running.callback(service.stop)
         running.callback(app.close)

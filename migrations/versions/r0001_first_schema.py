@@ -77,7 +77,11 @@ def upgrade() -> None:
     )
     if op.get_context().dialect.name == "postgresql":  # they are compressed already
         op.execute("ALTER TABLE blocks ALTER COLUMN data SET STORAGE EXTERNAL")
-    op.create_index("blocks_by_time", "blocks", ["job_id", "reach", "last_us", "first_us"])
+    op.create_index(
+        "blocks_by_time",
+        "blocks",
+        ["job_id", "reach", "last_us", "first_us", "first_rank", "last_rank", "events", "position"],
+    )
     op.create_table(
         "findings",
         sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
@@ -119,8 +123,11 @@ def upgrade() -> None:
         sa.Column("direct", sa.Boolean, nullable=False),
         sa.Column("marks", sa.LargeBinary, nullable=False),
         sa.Column("totals", sa.LargeBinary, nullable=False),
+        sa.Column("transfers", sa.LargeBinary, nullable=False),
         sa.Column("cells", sa.LargeBinary, nullable=False),
     )
+    if op.get_context().dialect.name == "postgresql":
+        op.execute("ALTER TABLE rollups ALTER COLUMN cells SET STORAGE EXTERNAL")
     op.create_index("rollups_by_tile", "rollups", ["job_id", "level", "tile"])
     op.create_table(
         "holdings",
@@ -133,5 +140,4 @@ def upgrade() -> None:
         sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
         sa.Column("level", sa.Integer, primary_key=True),
         sa.Column("before_us", sa.BigInteger, nullable=False),
-        sa.Column("position", sa.BigInteger, nullable=False),
     )

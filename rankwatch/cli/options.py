@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ from rankwatch.cli.errors import UserError
 from rankwatch.protocol.names import check_job_name
 
 _MAX_SECONDS = 10**7
+_MAX_DAYS = 36_500
+_SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MGT])(I?)B?")
 _SWITCH_WORDS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -73,6 +76,28 @@ def seconds(text: str) -> float:
     if not 0 < value <= _MAX_SECONDS:
         raise ValueError(f"{text!r} is not a number of seconds above 0 and up to {_MAX_SECONDS}")
     return value
+
+
+def days(text: str) -> float | None:
+    if text == "unlimited":
+        return None
+    try:
+        value = float(text.removesuffix("d"))
+    except ValueError:
+        value = 0.0
+    if not 0 < value <= _MAX_DAYS:
+        raise ValueError(f"{text!r} is not a number of days above 0, or the word unlimited")
+    return value
+
+
+def size(text: str) -> int | None:
+    """In bytes. It needs its unit, so that a number meant as gigabytes cannot empty a database."""
+    if text == "unlimited":
+        return None
+    if not (match := _SIZE.fullmatch(text.upper())) or float(match[1]) < 0.001:
+        raise ValueError(f"{text!r} is not a size such as 500MB or 20GB, or the word unlimited")
+    unit_bytes: int = (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2]))
+    return round(float(match[1]) * unit_bytes)
 
 
 def port(text: str) -> int:

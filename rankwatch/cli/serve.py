@@ -52,6 +52,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long a rendezvous may take",
     )
+    add(
+        parser,
+        "--keep-events",
+        type=options.days,
+        default="7",
+        metavar="DAYS",
+        help="how long single events are kept, or unlimited; rollups and findings outlast them",
+    )
+    add(
+        parser,
+        "--keep-jobs",
+        type=options.days,
+        default="unlimited",
+        metavar="DAYS",
+        help="delete a job this long after its end",
+    )
+    add(
+        parser,
+        "--max-size",
+        type=options.size,
+        default="10GB",
+        metavar="SIZE",
+        help="past this size of the database the oldest events expire early; or unlimited",
+    )
     options.add_switch(
         parser, "--allow-anonymous", help="serve anyone who can reach the port, with no token"
     )
@@ -102,6 +126,7 @@ def execute(args: argparse.Namespace) -> int:
             from rankwatch.server.analysis.findings import Limits
             from rankwatch.server.api.access import Access
             from rankwatch.server.background import Service
+            from rankwatch.server.retention import Policy
             from rankwatch.server.serving import serve
             from rankwatch.server.store import OpenError, Store
         except ModuleNotFoundError as error:
@@ -136,6 +161,11 @@ def execute(args: argparse.Namespace) -> int:
                 access,
                 __version__,
                 exit_with_pid=args.exit_with,
+                retention=Policy(
+                    keep_events_days=args.keep_events,
+                    keep_jobs_days=args.keep_jobs,
+                    max_bytes=args.max_size,
+                ),
                 services=services,
                 tls=tls,
             )

@@ -11,10 +11,21 @@ from starlette.types import Message, Receive, Scope, Send
 from rankwatch.protocol.endpoint import INGEST_PATH
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Limits
-from rankwatch.server.api import docs, export, metrics, pages, problems, routes, schemas
+from rankwatch.server.api import (
+    docs,
+    export,
+    history_routes,
+    keeping,
+    metrics,
+    pages,
+    problems,
+    routes,
+    schemas,
+)
 from rankwatch.server.api.access import Access
 from rankwatch.server.api.ingest import Ingest
 from rankwatch.server.hearing import Hearing
+from rankwatch.server.retention import Policy
 from rankwatch.server.store import Store
 
 _BINARY_BODY = {
@@ -27,13 +38,20 @@ _GUARDS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "SAMEORIGIN"}
 
 class Application:
     def __init__(
-        self, store: Store, hearing: Hearing, limits: Limits, access: Access, version: str
+        self,
+        store: Store,
+        hearing: Hearing,
+        limits: Limits,
+        access: Access,
+        version: str,
+        retention: Policy,
     ) -> None:
         self._access = access
         self._sub_path = urlsplit(access.public_url).path
         self._ingest = Ingest(store, hearing, limits)
         self._api = _build_api(store, version)
         self._api.state.limits = limits
+        self._api.state.retention = retention
         self.last_request_s = time.monotonic()
 
     def close(self) -> None:
@@ -84,7 +102,9 @@ def _build_api(store: Store, version: str) -> FastAPI:
 
     api.include_router(metrics.router)
     api.include_router(routes.router)
+    api.include_router(history_routes.router)
     api.include_router(export.router)
+    api.include_router(keeping.router)
     api.add_api_route(  # for the schema alone: Application hands this path to Ingest itself
         INGEST_PATH,
         lambda: None,

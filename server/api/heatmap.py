@@ -2,52 +2,80 @@
 
 import numpy as np
 
+from rankwatch.protocol.names import format_ranks
 from rankwatch.protocol.tables import Column
-from rankwatch.server.api import schemas
+from rankwatch.server.api import timeline_schemas
+from rankwatch.server.api.selection import Selection
+from rankwatch.server.rollups import levels
+from rankwatch.server.rollups.cells import RANK_SHIFT, Cells, cover_us
+from rankwatch.server.rollups.keys import run_starts
 
 MAX_ROWS = 256
-MAX_BINS = 300
+_LEAST_SHARE = 0.001
 
 
-def _divide_up(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
-class HeatmapBuilder:
-    def __init__(self, world_size: int, start_us: int, end_us: int) -> None:
-        self._world_size = world_size
+class Grid:
+    def __init__(self, selection: Selection, start_us: int, bin_us: int, bins: int) -> None:
+        self._selection = selection
         self._start_us = start_us
-        self._ranks_per_row = _divide_up(world_size, MAX_ROWS)
-        self._bin_us = _divide_up(end_us - start_us, MAX_BINS)
-        self._bins = _divide_up(end_us - start_us, self._bin_us)
-        # How each bin's share differs from the one before, so a long span costs no more.
-        self._steps = np.zeros((_divide_up(world_size, self._ranks_per_row), self._bins + 2))
+        self.bin_us = bin_us
+        self._ranks = np.flatnonzero(selection.ranks)
+        self._ranks_per_row = -(-len(self._ranks) // MAX_ROWS)
+        self._row_of_rank = (selection.ranks.cumsum() - 1) // self._ranks_per_row
+        rows = -(-len(self._ranks) // self._ranks_per_row)
+        self._shares = np.zeros((bins, 2, rows))  # waiting and transfer, added up over each row
 
-    def add(self, ranks: Column, starts_us: Column, ends_us: Column) -> None:
-        """Count intervals. Those of one rank that overlap, within one call, count once."""
-        order = np.lexsort((starts_us, ranks))
-        ranks = ranks[order].astype(np.int64)
-        starts, ends = (
-            np.clip((times_us[order] - self._start_us) / self._bin_us, 0, self._bins)
-            for times_us in (starts_us, ends_us)
-        )
-        # With the ranks laid end to end, one running maximum serves them all.
-        shift = ranks * (self._bins + 1)
-        covered = np.maximum.accumulate(ends + shift)
-        starts[1:] = np.clip(covered[:-1] - shift[1:], starts[1:], ends[1:])
-        cells = self._steps.reshape(-1)
-        row_starts = ranks // self._ranks_per_row * self._steps.shape[1]
-        for edges, sign in ((starts, 1), (ends, -1)):
-            bins = edges.astype(np.int64)
-            before = edges - bins
-            cells += sign * np.bincount(row_starts + bins, 1 - before, len(cells))
-            cells += sign * np.bincount(row_starts + bins + 1, before, len(cells))
+    def add_intervals(
+        self, ranks: Column, since_us: Column, met_us: Column, end_us: Column
+    ) -> None:
+        """Selected ranks waited from `since_us` to `met_us`, and then transferred."""
+        if not len(ranks):
+            return
+        bins, _, rows = self._shares.shape
+        row = self._row_of_rank.take(ranks)
+        edges = [
+            (t - self._start_us).clip(0, bins * self.bin_us) for t in (since_us, met_us, end_us)
+        ]
+        for phase in (0, 1):
+            covered_us = cover_us(row, rows, edges[phase], edges[phase + 1], self.bin_us)[:bins]
+            self._shares[: len(covered_us), phase] += covered_us / self.bin_us
 
-    def build(self) -> schemas.Heatmap:
-        ranks_in_row = np.bincount(np.arange(self._world_size) // self._ranks_per_row)
-        share = self._steps.cumsum(axis=1)[:, : self._bins] / ranks_in_row[:, None]
-        return schemas.Heatmap(
-            ranks_per_row=self._ranks_per_row,
-            bin_us=self._bin_us,
-            share=share.clip(0, 1).round(3).tolist(),
+    def add_cells(self, cells: Cells) -> None:
+        """Of any level, provided that the grid's own bins are those of a level."""
+        chosen = self._selection.of_series(cells.series)
+        if not chosen.any():
+            return
+        series, shares = cells.series, cells.shares
+        if not chosen.all():
+            series, shares = series[chosen], shares.compress(chosen, axis=2)
+        row = self._row_of_rank.take(series >> RANK_SHIFT)
+        firsts = run_starts(row)
+        by_row = np.zeros((len(shares), *self._shares.shape[1:]))
+        by_row[:, :, row[firsts]] = np.add.reduceat(shares, firsts, axis=2)
+        own_us = levels.bin_us(cells.level)
+        if own_us >= self.bin_us:
+            times_us = self._start_us + np.arange(len(self._shares)) * self.bin_us
+            source = times_us // own_us - cells.first_bin
+            inside = (source >= 0) & (source < len(by_row))
+            self._shares[inside] += by_row[source[inside]]
+        else:
+            for own_bin, values in enumerate(by_row, cells.first_bin):
+                target = (own_bin * own_us - self._start_us) // self.bin_us
+                if 0 <= target < len(self._shares):
+                    self._shares[target] += values * (own_us / self.bin_us)
+
+    def build(self, until_us: int) -> timeline_schemas.Heatmap:
+        step = self._ranks_per_row
+        rows = [self._ranks[first : first + step] for first in range(0, len(self._ranks), step)]
+        waiting, transfer = (self._shares / [len(row) for row in rows]).transpose(1, 2, 0)
+        share = waiting + transfer
+        waiting /= share.clip(1)
+        return timeline_schemas.Heatmap(
+            start_us=self._start_us,
+            bin_us=self.bin_us,
+            until_us=until_us,
+            ranks_per_row=step,
+            rows=[format_ranks(row.tolist()) for row in rows],
+            share=np.where(share > 0, share.clip(_LEAST_SHARE, 1), 0).round(3).tolist(),
+            waiting=waiting.round(3).tolist(),
         )

@@ -1,6 +1,6 @@
 """What the events and the timeline share: open operations, and words for ids and codes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,9 @@ class Labels:
 
     def site(self, site_id: int) -> str | None:
         return self._sites.get(site_id)
+
+    def site_ids(self, texts: Collection[str]) -> list[int]:
+        return [key for key, text in self._sites.items() if text in texts]
 
     def ids_of(self, group_name: str | None) -> list[int]:
         """Groups with different members can share a name."""

@@ -1,25 +1,28 @@
 """What is known of each rank and of each group."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from rankwatch.protocol.facts import Group, Handling, Process, Stack
+from rankwatch.protocol.facts import Ending, Group, Handling, Process, Stack
 from rankwatch.protocol.names import parse_ranks
-from rankwatch.protocol.tables import EVENT, LOSS_REASONS, Table, concatenate
+from rankwatch.protocol.tables import EVENT, LOSS_REASONS, Table
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Held, LaneFlag, LaneKind
+from rankwatch.server.analysis.arrays import mask_of
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api import schemas
 from rankwatch.server.api.operations import Labels, open_in, rows_of
 from rankwatch.server.api.parameters import Paging
+from rankwatch.server.api.peers import SKEW_US
 from rankwatch.server.api.roster import Presence, States, read_presences
-from rankwatch.server.decoding import events_of
+from rankwatch.server.api.selection import find_blocks, load
+from rankwatch.server.rollups import holdings
 from rankwatch.server.store import Job, Reader
 from rankwatch.server.store.reader import SomeFact
 
 _MAX_LISTED = 1000
 _RECENT_EVENTS = 50
-_RECENT_US = 30_000_000
+_RECENT_US = (2_000_000, 60_000_000, 3_600_000_000)
 _RECENT_BLOCKS = 64
 _JUST_BEFORE_US = 100_000  # an exception this close before the last operation was still in flight
 
@@ -91,23 +94,17 @@ def read_rank(reader: Reader, job: Job, rank: int, limits: Limits) -> schemas.Ra
         recent=_events(labels, _recent(reader, job, rank, progress_us or stream.reported_us)),
         stack=_stack(stack, pulse, stream.offset_us) if stack else None,
         error=error,
-        exit=ending
-        and schemas.Exit(
-            exited_us=on_our_clock(ending.exited_us),
-            code=ending.code,
-            signal=ending.signal,
-            site=ending.exit_site or None,
-        ),
+        exit=_exit(ending, stream.offset_us) if ending else None,
         groups=_memberships(labels, state.lanes[state.lanes["rank"] == rank]),
         held=[
             schemas.Holding(
-                kind=Held(row["kind"]).word, site=labels.site(int(row["site"])), count=row["count"]
+                kind=cast("schemas.HeldKind", Held(row["kind"]).word),
+                site=labels.site(int(row["site"])),
+                count=row["count"],
             )
             for row in state.backlog[state.backlog["rank"] == rank]
         ],
-        held_history=schemas.HeldHistory(
-            at_us=[], unwaited_work=[], dropped_work=[], group=[], cuda_event=[]
-        ),
+        held_history=_held_history(reader, job, rank, presence),
     )
 
 
@@ -116,14 +113,26 @@ def _events(labels: Labels, events: Table) -> list[schemas.Event]:
 
 
 def _recent(reader: Reader, job: Job, rank: int, until_us: int) -> Table:
-    tables = []
-    for count, block in enumerate(reader.blocks_between(job.id, until_us - _RECENT_US, until_us)):
-        events = events_of(block)
-        tables.append(events[(events["rank"] == rank) & (events["op"] < FIRST_LIFECYCLE)])
-        if count >= _RECENT_BLOCKS:
+    only = mask_of([rank], job.world_size)
+    latest = np.zeros(0, EVENT)
+    for length_us in _RECENT_US:
+        labels = find_blocks(reader, job, until_us - length_us, until_us + SKEW_US, only)
+        if labels is None or len(latest) == _RECENT_EVENTS:
             break
-    events = concatenate(tables, EVENT)
-    return events[np.argsort(-events["enqueued_us"], kind="stable")[:_RECENT_EVENTS]]
+        labels = labels[np.argsort(-labels["last_us"])][:_RECENT_BLOCKS]
+        events = load(reader, job, labels)
+        events = events.compress((events["rank"] == rank) & (events["op"] < FIRST_LIFECYCLE))
+        latest = events.take(np.argsort(-events["enqueued_us"])[:_RECENT_EVENTS]).table()
+    return latest
+
+
+def _held_history(reader: Reader, job: Job, rank: int, presence: Presence) -> schemas.HeldHistory:
+    now_us = presence.stream.reported_us
+    points = [point for point in holdings.history(reader, job, rank) if point[0] < now_us]
+    points.append((now_us, holdings.counts_of(presence.state.backlog, job.world_size)[:, rank]))
+    counts = np.array([counts for _, counts in points]).T.tolist()
+    by_kind = {kind.word: column for kind, column in zip(Held, counts, strict=True)}
+    return schemas.HeldHistory(at_us=[at_us for at_us, _ in points], **by_kind)
 
 
 def _stack(stack: Stack, pulse: np.void, offset_us: int) -> schemas.Stack:
@@ -133,6 +142,15 @@ def _stack(stack: Stack, pulse: np.void, offset_us: int) -> schemas.Stack:
         source=stack.source,
         site=stack.site or None,
         frames=stack.frames,
+    )
+
+
+def _exit(ending: Ending, offset_us: int) -> schemas.Exit:
+    return schemas.Exit(
+        exited_us=ending.exited_us + offset_us if ending.exited_us else None,
+        code=ending.code,
+        signal=ending.signal,
+        site=ending.exit_site or None,
     )
 
 

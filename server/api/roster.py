@@ -102,6 +102,7 @@ def read_hosts(reader: Reader, job: Job, limits: Limits, paging: Paging) -> sche
     return schemas.HostList(
         world_size=job.world_size,
         counts=Counter(words),
+        hooks=reader.catalog.hooks(job.id),
         hosts=hosts,
         next_cursor=paging.next_cursor(len(by_host)),
     )

@@ -22,16 +22,13 @@ from rankwatch.server.api.parameters import (
     RankFilter,
     RanksFilter,
     Search,
-    Time,
     bad_cursor,
-    check_window,
     op_named,
     rank_mask,
     reading,
 )
 from rankwatch.server.api.ranks import read_groups, read_rank, read_ranks
 from rankwatch.server.api.roster import read_hosts
-from rankwatch.server.api.timeline import read_timeline
 from rankwatch.server.store import Store
 from rankwatch.server.store.catalog import JobQuery
 
@@ -199,22 +196,3 @@ def groups(
     paging = Paging(cursor, limit)
     with reading(request, job, attempt) as (reader, found):
         return read_groups(reader, found, search, rank, paging)
-
-
-@router.get("/{job:path}/timeline")
-def timeline(
-    request: Request,
-    job: str,
-    attempt: Attempt = None,
-    start_us: Time = None,
-    end_us: Time = None,
-    last_s: Annotated[float, Query(ge=1e-6, le=1e9, description="Without start_us.")] = 30,
-) -> schemas.Timeline:
-    """A window of time, as spans or, when it holds too many, as a heatmap."""
-    check_window(start_us, end_us)
-    with reading(request, job, attempt) as (reader, found):
-        if end_us is None:
-            end_us = max(found.updated_us, (start_us or 0) + 1)
-        if start_us is None:
-            start_us = end_us - round(last_s * 1e6)
-        return read_timeline(reader, found, start_us, end_us)

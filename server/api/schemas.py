@@ -202,6 +202,7 @@ class Host(BaseModel):
 class HostList(Page):
     world_size: int
     counts: dict[RankState, int] = Field(description="Ranks by state, on all pages.")
+    hooks: dict[str, int] = Field(description="Ranks by the hook that watches them, on all pages.")
     hosts: list[Host] = Field(description="By their first rank.")
 
 
@@ -274,26 +275,3 @@ class GroupInfo(BaseModel):
 
 class GroupList(Page):
     groups: list[GroupInfo] = Field(description="The largest first.")
-
-
-class Span(Operation):
-    start_us: int
-    end_us: int
-    open: bool
-
-
-class Heatmap(BaseModel):
-    ranks_per_row: int
-    bin_us: int
-    share: list[list[float]] = Field(description="Of time in communication, by row and bin.")
-
-
-class Timeline(BaseModel):
-    start_us: int
-    end_us: int
-    first_us: int = Field(description="The job's first event.")
-    now_us: int = Field(description="The job's latest report.")
-    world_size: int
-    truncated: bool = Field(description="The window holds more than this answer covers.")
-    spans: list[Span]
-    heatmap: Heatmap | None

@@ -1,5 +1,6 @@
 """Queries over the list of jobs, and over each job's history of findings."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import sqlalchemy as sa
 
 from rankwatch.server.analysis.findings import Finding, Record, Status
 from rankwatch.server.store.rows import Job
-from rankwatch.server.store.schema import findings, jobs, tallies
+from rankwatch.server.store.schema import DELETED_NAME, facts, findings, jobs, tallies
 
 # Trouble first, and of that, what still runs.
 _URGENCY: dict[Status, int] = {
@@ -20,6 +21,14 @@ _URGENCY: dict[Status, int] = {
     "unknown": 1,
     "finished": 0,
 }
+
+
+class _Hooked(msgspec.Struct):
+    hook: str
+    joined: bool
+
+
+_HOOKED = msgspec.json.Decoder(_Hooked)
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,16 @@ class Catalog:
     def count(self, query: JobQuery) -> int:
         count = sa.select(sa.func.count()).select_from(jobs).where(*_conditions(query))
         return self._connection.scalar(count) or 0
+
+    def attempts(self, name: str) -> list[Job]:
+        query = sa.select(jobs).where(jobs.c.name == name).order_by(jobs.c.attempt)
+        return [Job(*row) for row in self._connection.execute(query)]
+
+    def hooks(self, job_id: int) -> dict[str, int]:
+        """How many of the ranks that have joined use each hook."""
+        query = sa.select(facts.c.body).where(facts.c.job_id == job_id, facts.c.kind == "process")
+        processes = map(_HOOKED.decode, self._connection.scalars(query).all())
+        return Counter(each.hook for each in processes if each.joined)
 
     def top_findings(self, job_ids: Sequence[int]) -> dict[int, Finding]:
         """The first open finding of each job that has one."""
@@ -116,7 +135,8 @@ def _select_listings(urgency: sa.ColumnElement[int]) -> sa.Select[tuple[object, 
 
 def _conditions(query: JobQuery) -> list[sa.ColumnElement[bool]]:
     conditions = [
-        jobs.c.attempt == _latest_attempt() if query.name is None else jobs.c.name == query.name
+        jobs.c.name != DELETED_NAME,
+        jobs.c.attempt == _latest_attempt() if query.name is None else jobs.c.name == query.name,
     ]
     if query.status:
         conditions.append(jobs.c.status == query.status)

@@ -10,8 +10,10 @@ import sqlalchemy as sa
 from rankwatch.protocol.facts import FACT_KINDS, FACT_TYPES, Fact, RankFact
 from rankwatch.server.analysis.findings import Record
 from rankwatch.server.store.catalog import Catalog, read_records
+from rankwatch.server.store.rollups import RollupReader
 from rankwatch.server.store.rows import Block, Job, StoredFact, Stream
 from rankwatch.server.store.schema import blocks, facts, findings, jobs, streams
+from rankwatch.server.store.shelf import Shelf
 
 SomeFact = TypeVar("SomeFact", bound=Fact)
 
@@ -28,11 +30,8 @@ class Reader:
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
         self.catalog = Catalog(connection)
-
-    def latest_jobs(self) -> list[Job]:
-        """The latest attempt of each name, newest first."""
-        latest = sa.select(sa.func.max(jobs.c.id)).group_by(jobs.c.name)
-        return self._jobs(sa.select(jobs).where(jobs.c.id.in_(latest)).order_by(jobs.c.id.desc()))
+        self.rollups = RollupReader(connection)
+        self.shelf = Shelf(connection)
 
     def unsettled_jobs(self) -> list[Job]:
         return self._jobs(sa.select(jobs).where(jobs.c.settled == sa.false()).order_by(jobs.c.id))
@@ -84,19 +83,6 @@ class Reader:
             if len(page) < _PAGE_BLOCKS:
                 return
             after = page[-1].position
-
-    def blocks_between(self, job_id: int, start_us: int, end_us: int) -> Iterator[Block]:
-        """The blocks that overlap a stretch of time, latest first."""
-        query = _BLOCKS.where(
-            blocks.c.job_id == job_id, blocks.c.last_us >= start_us, blocks.c.first_us <= end_us
-        ).order_by(blocks.c.last_us.desc(), blocks.c.position.desc())
-        page = self._page(query)
-        yield from page
-        while len(page) == _PAGE_BLOCKS:
-            last = page[-1]
-            earlier = sa.or_(blocks.c.last_us < last.last_us, blocks.c.position < last.position)
-            page = self._page(query.where(blocks.c.last_us <= last.last_us, earlier))
-            yield from page
 
     def tail_start(self, job_id: int, max_blocks: int, max_events: int) -> int:
         """The position after which the latest blocks that fit both limits lie."""

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 metadata = sa.MetaData()
 REACH_BITS = 21
+DELETED_NAME = ""  # of an attempt that is deleted, while its rows are being removed
 
 # One row an attempt.
 jobs = sa.Table(
@@ -87,7 +88,18 @@ blocks = sa.Table(
     sa.Column("events", sa.Integer, nullable=False),
     sa.Column("data", sa.LargeBinary, nullable=False),  # as sent
     sa.UniqueConstraint("job_id", "stream", "number", name="blocks_by_number"),
-    sa.Index("blocks_by_time", "job_id", "reach", "last_us", "first_us"),
+    # It holds all that a search by time and rank reads.
+    sa.Index(
+        "blocks_by_time",
+        "job_id",
+        "reach",
+        "last_us",
+        "first_us",
+        "first_rank",
+        "last_rank",
+        "events",
+        "position",
+    ),
 )
 
 findings = sa.Table(
@@ -141,6 +153,7 @@ rollups = sa.Table(
     sa.Column("direct", sa.Boolean, nullable=False),  # from events, so no finer level holds it
     sa.Column("marks", sa.LargeBinary, nullable=False),
     sa.Column("totals", sa.LargeBinary, nullable=False),
+    sa.Column("transfers", sa.LargeBinary, nullable=False),
     sa.Column("cells", sa.LargeBinary, nullable=False),
     sa.Index("rollups_by_tile", "job_id", "level", "tile"),
 )
@@ -161,5 +174,4 @@ expiries = sa.Table(
     sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
     sa.Column("level", sa.Integer, primary_key=True),
     sa.Column("before_us", sa.BigInteger, nullable=False),
-    sa.Column("position", sa.BigInteger, nullable=False),  # of the last block that was looked at
 )

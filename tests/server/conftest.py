@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from rankwatch.server.store import Store
+from tests.support.history import Api
 from tests.support.postgres import Postgres
 
 
@@ -26,3 +27,16 @@ def location(request: pytest.FixtureRequest, tmp_path: Path) -> str:
 def store(location: str) -> Iterator[Store]:
     with closing(Store.open(location)) as opened:
         yield opened
+
+
+@pytest.fixture
+def api(tmp_path: Path) -> Iterator[Api]:
+    """For what does not depend on the kind of database."""
+    with closing(Store.open(str(tmp_path / "api.db"))) as opened, closing(Api(opened)) as served:
+        yield served
+
+
+@pytest.fixture
+def each_api(store: Store) -> Iterator[Api]:
+    with closing(Api(store)) as served:
+        yield served

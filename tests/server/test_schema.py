@@ -43,7 +43,7 @@ def test_servers_that_start_together_create_the_schema_once(location):
         stores = list(pool.map(Store.open, [location] * 3))
     for store in stores:
         with closing(store), store.reading() as reader:
-            assert reader.latest_jobs() == []
+            assert reader.unsettled_jobs() == []
 
 
 def test_a_newer_schema_is_refused(store, location):

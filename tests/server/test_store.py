@@ -109,7 +109,9 @@ def test_blocks_are_found_by_time_and_rank_across_pages(store):
 
     assert numbers("blocks", rank=1) == list(range(1, 300, 2))
     window = (EPOCH_US + 11_000, EPOCH_US + 90_000)
-    assert numbers("blocks_between", *window) == list(range(269, 29, -1))
+    with store.reading() as reader:
+        labels = reader.shelf.between(reader.job(host.job).id, *window, range(2), 1000)
+    assert sorted(labels["position"]) == list(range(31, 271))
     assert stored(store, host, "tail_start", 10, 1000) == 290
     assert stored(store, host, "tail_start", 1000, 5) == 295
     assert stored(store, host, "tail_start", 1000, 1000) == 0
@@ -140,7 +142,7 @@ def test_a_rank_that_comes_again_opens_an_attempt_and_old_streams_keep_theirs(st
     new = [Host("j", [1], 2), Host("j", [0], 2)]
     assert [deliver(store, h.batch()).attempt for h in (*old, *new, *old)] == [1, 1, 2, 2, 1, 1]
     with store.reading() as reader:
-        assert [(job.name, job.attempt) for job in reader.latest_jobs()] == [("j", 2)]
+        assert [(job.name, job.attempt) for job in reader.unsettled_jobs()] == [("j", 1), ("j", 2)]
         assert (reader.job("j").attempt, reader.job("j", 1).attempt) == (2, 1)
 
 

@@ -1,0 +1,159 @@
+"""The heatmap's data: for each series and bin of time, the shares spent waiting and in transfer.
+
+A series is one rank's calls of one operation in one group.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankwatch.protocol.tables import Column
+from rankwatch.server.rollups import levels
+from rankwatch.server.rollups.keys import distinct
+from rankwatch.server.rollups.packing import pack, unpack
+
+RANK_SHIFT, OP_SHIFT, GROUP_MASK = 40, 32, (1 << 32) - 1  # the parts of a series' number
+_STEPS = 255
+_FEWEST_COARSE_BINS = 4
+
+
+@dataclass(frozen=True)
+class Cells:
+    level: int
+    first_bin: int
+    series: Column
+    shares: Column  # by bin, by waiting or transfer, and by series
+
+    @classmethod
+    def merge(cls, parts: Sequence["Cells"]) -> "Cells":
+        """The sum of cells of one level that lie close in time, with its series in order."""
+        if len(parts) == 1 and (np.diff(parts[0].series) > 0).all():
+            return parts[0]
+        first_bin = min(part.first_bin for part in parts)
+        bins = max(part.first_bin + len(part.shares) for part in parts) - first_bin
+        series = np.sort(np.concatenate([part.series for part in parts]), kind="stable")
+        series = series[np.append(True, series[1:] != series[:-1])]
+        shares = np.zeros((bins, 2, len(series)), np.float32)
+        for part in parts:
+            target = shares[part.first_bin - first_bin :][: len(part.shares)]
+            if np.array_equal(part.series, series):
+                target += part.shares
+            else:
+                columns = np.searchsorted(series, part.series)
+                target[:, :, columns] = target.take(columns, axis=2) + part.shares
+        return cls(parts[0].level, first_bin, series, shares)
+
+    def coarser(self) -> "Cells":
+        first_bin, skipped = divmod(self.first_bin, levels.RATIO)
+        bins = -(-(skipped + len(self.shares)) // levels.RATIO)
+        shares = np.zeros((bins, *self.shares.shape[1:]), np.float32)
+        for index, row in enumerate(self.shares, skipped):
+            shares[index // levels.RATIO] += row
+        shares /= levels.RATIO
+        return Cells(self.level + 1, first_bin, self.series, shares)
+
+    def by_tile(self) -> Iterator[tuple[int, "Cells"]]:
+        start, end = self.first_bin, self.first_bin + len(self.shares)
+        while start < end:
+            tile = start // levels.TILE_BINS
+            stop = min(end, (tile + 1) * levels.TILE_BINS)
+            shares = self.shares[start - self.first_bin : stop - self.first_bin]
+            yield tile, Cells(self.level, start, self.series, shares)
+            start = stop
+
+    def pack(self) -> bytes:
+        """A byte holds the root of a share, so that small shares keep their detail."""
+        roots = np.sqrt(self.shares.clip(0, 1))
+        roots *= _STEPS
+        roots += 0.5
+        return pack(np.array([self.level, self.first_bin]), self.series, roots.astype(np.uint8))
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "Cells":
+        heading, series, roots = unpack(data)
+        shares = roots * np.float32(1 / _STEPS)
+        shares *= shares
+        return cls(int(heading[0]), int(heading[1]), series, shares)
+
+
+def kinds_of(group: Column, op: Column) -> Column:
+    """The part of a series' number that its calls give."""
+    kinds: Column = (op.astype(np.int64) << OP_SHIFT) | (group & GROUP_MASK)
+    return kinds
+
+
+def cover_us(column: Column, columns: int, starts: Column, ends: Column, bin_us: int) -> Column:
+    """How much of each bin intervals cover, by bin and column. Times count from the first bin."""
+    first = starts // bin_us
+    bins = int(ends.max()) // bin_us + 1
+    edges = (first + 1) * bin_us
+    cell = first * columns
+    cell += column
+    covered = np.bincount(cell, np.minimum(ends, edges) - starts, bins * columns)
+    crossing = np.flatnonzero(ends > edges)
+    last, rest = np.divmod(ends.take(crossing), bin_us)
+    last_cell = last * columns + column.take(crossing)
+    np.add.at(covered, last_cell, rest.astype(np.float64))
+    next_cell = cell.take(crossing) + columns
+    if (next_cell < last_cell).any():  # whole bins: mark where they begin and end, and add up
+        steps = np.bincount(next_cell, None, len(covered))
+        steps -= np.bincount(last_cell, None, len(covered))
+        covered += steps.reshape(bins, columns).cumsum(axis=0).ravel() * bin_us
+    return covered.reshape(bins, columns)
+
+
+def paint(series: Column, since_us: Column, met_us: Column, end_us: Column) -> Iterator[Cells]:
+    """The cells of events that waited from `since_us` to `met_us`, and end in one tile."""
+    firsts, column = distinct(series)
+    edges_us = (since_us, met_us, end_us)
+    long = end_us - since_us > _FEWEST_COARSE_BINS * levels.bin_us(1)
+    if long.any():
+        since_us, met_us = (np.where(long, end_us, each) for each in (since_us, met_us))
+        rows = np.flatnonzero(long)
+        for phase in (0, 1):
+            starts_us, ends_us = (each.take(rows) for each in edges_us[phase : phase + 2])
+            yield from _paint_long(series.take(rows), phase, starts_us, ends_us)
+    bin_us = levels.bin_us(0)
+    first_bin = int(since_us.min()) // bin_us
+    since_us, met_us, end_us = (each - first_bin * bin_us for each in (since_us, met_us, end_us))
+    shares = np.zeros((int(end_us.max()) // bin_us + 1, 2, len(firsts)), np.float32)
+    for phase, (starts_us, ends_us) in enumerate(((since_us, met_us), (met_us, end_us))):
+        covered_us = cover_us(column, len(firsts), starts_us, ends_us, bin_us)
+        shares[: len(covered_us), phase] = covered_us / bin_us
+    yield Cells(0, first_bin, series.take(firsts), shares)
+
+
+def _paint_long(series: Column, phase: int, starts_us: Column, ends_us: Column) -> Iterator[Cells]:
+    """Only an interval's ends go to fine bins, so an hour's hang takes a few dozen cells."""
+    for level in range(levels.LEVELS):
+        coarse_us = levels.bin_us(level + 1)
+        inner_starts_us = -(-starts_us // coarse_us) * coarse_us
+        inner_ends_us = ends_us // coarse_us * coarse_us
+        goes_on = inner_ends_us - inner_starts_us >= _FEWEST_COARSE_BINS * coarse_us
+        goes_on &= level < levels.LEVELS - 1
+        yield from _paint_level(
+            level,
+            np.append(series, series[goes_on]),
+            phase,
+            np.append(starts_us, inner_ends_us[goes_on]),
+            np.append(np.where(goes_on, inner_starts_us, ends_us), ends_us[goes_on]),
+        )
+        if not goes_on.any():
+            return
+        series, starts_us, ends_us = (e[goes_on] for e in (series, inner_starts_us, inner_ends_us))
+
+
+def _paint_level(
+    level: int, series: Column, phase: int, starts_us: Column, ends_us: Column
+) -> Iterator[Cells]:
+    bin_us = levels.bin_us(level)
+    series, starts_us, ends_us = (e[starts_us < ends_us] for e in (series, starts_us, ends_us))
+    for _, rows in levels.by_tile(ends_us, level):
+        firsts, column = distinct(series[rows])
+        first_bin = int(starts_us[rows].min()) // bin_us
+        starts, ends = (each[rows] - first_bin * bin_us for each in (starts_us, ends_us))
+        covered_us = cover_us(column, len(firsts), starts, ends, bin_us)
+        shares = np.zeros((len(covered_us), 2, len(firsts)), np.float32)
+        shares[:, phase] = covered_us / bin_us
+        yield Cells(level, first_bin, series[rows].take(firsts), shares)

@@ -1,0 +1,50 @@
+"""A part: what is kept of some of the events in one tile of one level."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rankwatch.server.rollups.cells import Cells
+from rankwatch.server.rollups.marks import Marks
+from rankwatch.server.rollups.totals import Totals
+from rankwatch.server.rollups.transfers import Transfers
+from rankwatch.server.store.rollups import Rollup
+
+
+@dataclass
+class Part:
+    """Pieces that add up. They are merged only to be stored or shown."""
+
+    cells: list[Cells] = field(default_factory=list)
+    totals: list[Totals] = field(default_factory=list)
+    marks: list[Marks] = field(default_factory=list)
+    transfers: list[Transfers] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, stored: Rollup) -> "Part":
+        return cls(
+            [Cells.unpack(stored.cells)] if stored.cells else [],
+            [Totals.unpack(stored.totals)] if stored.totals else [],
+            [Marks.unpack(stored.marks)] if stored.marks else [],
+            [Transfers.unpack(stored.transfers)] if stored.transfers else [],
+        )
+
+    @classmethod
+    def above(cls, children: Sequence[Rollup]) -> "Part":
+        """Their sum, one level up. Transfers serve only close views, so they stay behind."""
+        return cls(
+            [Cells.unpack(each.cells).coarser() for each in children if each.cells],
+            [Totals.unpack(each.totals) for each in children if each.totals],
+            [Marks.unpack(each.marks) for each in children if each.marks],
+        )
+
+    def to_store(self, level: int, number: int, tile: int, *, direct: bool) -> Rollup:
+        return Rollup(
+            level=level,
+            part=number,
+            tile=tile,
+            direct=direct,
+            marks=Marks.merge(self.marks).pack() if self.marks else b"",
+            totals=Totals.merge(self.totals).pack() if self.totals else b"",
+            transfers=Transfers.merge(self.transfers).pack() if self.transfers else b"",
+            cells=Cells.merge(self.cells).pack() if self.cells else b"",
+        )

@@ -1,0 +1,80 @@
+"""Exact sums over the events that ended in a tile: by rank, and by kind of call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankwatch.protocol.tables import Column, Table, concatenate
+from rankwatch.server.analysis.arrays import greatest_by, least_by
+from rankwatch.server.rollups.keys import distinct, mix
+from rankwatch.server.rollups.packing import pack, unpack
+
+_RANK_SUMS = (
+    "waiting_us",
+    "transfer_us",
+    "operations",
+    "collectives",
+    "late_us",
+    "micro_steps",
+    "micro_step_us",
+    "pipeline_us",
+)
+RANK_TOTAL = np.dtype(
+    [(name, "<i8") for name in ("rank", "first_us", "last_us")]
+    + [(name, "<f8") for name in _RANK_SUMS]
+)
+# `scale` is the power of two nearest to the bytes of a call, or -1 if it moved none.
+_CALL_KEYS = ("site", "op", "members", "scale")
+# `moving_us` is all of the transfer, and `transfer_us` the part that held the rank up.
+_CALL_SUMS = ("calls", "bytes", "waiting_us", "transfer_us", "moving_us")
+CALL_TOTAL = np.dtype(
+    [(name, "<i8") for name in _CALL_KEYS] + [(name, "<f8") for name in _CALL_SUMS]
+)
+
+
+@dataclass(frozen=True)
+class Totals:
+    ranks: Table
+    calls: Table
+
+    @classmethod
+    def merge(cls, parts: Sequence["Totals"]) -> "Totals":
+        rows = concatenate([part.ranks for part in parts], RANK_TOTAL)
+        present = np.bincount(rows["rank"]) > 0
+        index = (present.cumsum() - 1).take(rows["rank"])
+        ranks = _add_up(rows, index, int(present.sum()), _RANK_SUMS)
+        ranks["rank"] = np.flatnonzero(present)
+        ranks["first_us"] = least_by(index, rows["first_us"], len(ranks))
+        ranks["last_us"] = greatest_by(index, rows["last_us"], len(ranks))
+        calls = concatenate([part.calls for part in parts], CALL_TOTAL)
+        return cls(ranks, add_up_calls(calls))
+
+    def pack(self) -> bytes:
+        # Whole microseconds pack smaller than fractions.
+        ranks = np.array([self.ranks[name].round() for name in RANK_TOTAL.names or ()], np.int64)
+        ranks[:3] = np.diff(ranks[:3], prepend=0)
+        return pack(ranks, self.calls.view(np.int64))
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "Totals":
+        columns, calls = unpack(data)
+        ranks = np.empty(columns.shape[1], RANK_TOTAL)
+        for index, name in enumerate(RANK_TOTAL.names or ()):
+            ranks[name] = columns[index].cumsum() if index < 3 else columns[index]
+        return cls(ranks, calls.view(CALL_TOTAL))
+
+
+def add_up_calls(calls: Table, keys: Sequence[str] = _CALL_KEYS) -> Table:
+    firsts, index = distinct(mix(*(calls[name] for name in keys)))
+    merged = _add_up(calls, index, len(firsts), _CALL_SUMS)
+    for name in keys:
+        merged[name] = calls[name].take(firsts)
+    return merged
+
+
+def _add_up(rows: Table, index: Column, size: int, names: Sequence[str]) -> Table:
+    merged: Table = np.zeros(size, rows.dtype)
+    for name in names:
+        merged[name] = np.bincount(index, rows[name], size)
+    return merged

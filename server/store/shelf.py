@@ -1,0 +1,98 @@
+"""Finds blocks by time, at a cost that does not grow with the job's age."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import sqlalchemy as sa
+
+from rankwatch.protocol.tables import Table
+from rankwatch.server.store.rows import Block
+from rankwatch.server.store.schema import REACH_BITS, blocks, findings
+
+_LABEL_FIELDS = ("position", "first_us", "last_us", "first_rank", "last_rank", "events")
+LABEL = np.dtype([(name, "<i8") for name in _LABEL_FIELDS])  # what the index says of a block
+_MAX_SCANNED = 40_000
+_BLOCKS_AT_ONCE = 500
+
+
+def _number(name: str) -> sa.BindParameter[int]:
+    return sa.bindparam(name, type_=sa.BigInteger)
+
+
+_OF_JOB = blocks.c.job_id == _number("job")
+_LABELS = sa.select(*blocks.c[_LABEL_FIELDS]).where(_OF_JOB)
+_GREATEST_REACH = sa.select(sa.func.max(blocks.c.reach)).where(_OF_JOB)
+_AFTER = _LABELS.where(blocks.c.position > _number("after")).order_by(blocks.c.position)
+_AT = sa.select(*blocks.c["position", "offset_us", "last_us", "events", "data"]).where(
+    _OF_JOB, blocks.c.position.in_(sa.bindparam("positions", expanding=True))
+)
+
+
+@cache
+def _searches(greatest_reach: int) -> tuple[sa.Executable, sa.Executable]:
+    """How many blocks overlap a window, up to the limit, and those that may hold some ranks."""
+    overlapping = sa.union_all(
+        *(
+            _LABELS.where(
+                blocks.c.reach == reach,
+                blocks.c.last_us >= _number("start"),
+                blocks.c.last_us
+                < _number("end") + sa.literal(1 << REACH_BITS + reach, sa.BigInteger),
+                blocks.c.first_us <= _number("end"),
+            )
+            for reach in range(greatest_reach + 1)
+        )
+    ).subquery()
+    some = sa.select(overlapping.c.position).limit(_MAX_SCANNED + 1).subquery()
+    of_ranks = sa.select(overlapping).where(
+        overlapping.c.first_rank <= _number("last_rank"),
+        overlapping.c.last_rank >= _number("first_rank"),
+    )
+    return sa.select(sa.func.count()).select_from(some), of_ranks.limit(_number("most"))
+
+
+class Shelf:
+    def __init__(self, connection: sa.Connection) -> None:
+        self._connection = connection
+
+    def between(
+        self, job_id: int, start_us: int, end_us: int, ranks: range, limit: int
+    ) -> Table | None:
+        """The labels of the blocks that overlap a window and these ranks, or None for too many."""
+        values = {"job": job_id, "start": start_us, "end": end_us}
+        count, search = _searches(self._connection.scalar(_GREATEST_REACH, {"job": job_id}) or 0)
+        if self._connection.scalar(count, values) > _MAX_SCANNED:
+            return None
+        values |= {"first_rank": ranks.start, "last_rank": ranks.stop - 1, "most": limit + 1}
+        return self._labels(search, values, limit)
+
+    def after(self, job_id: int, position: int, limit: int) -> Table | None:
+        """The labels of the blocks after a position, or None if they are more than `limit`."""
+        return self._labels(_AFTER.limit(limit + 1), {"job": job_id, "after": position}, limit)
+
+    def take(self, job_id: int, positions: Sequence[int]) -> list[Block]:
+        """In order of position."""
+        found = [
+            Block(*row)
+            for start in range(0, len(positions), _BLOCKS_AT_ONCE)
+            for row in self._connection.execute(
+                _AT, {"job": job_id, "positions": positions[start : start + _BLOCKS_AT_ONCE]}
+            )
+        ]
+        return sorted(found, key=lambda block: block.position)
+
+    def before_findings(self, job_id: int, since_us: int) -> list[tuple[int, int]]:
+        """For each finding since a time, when the last events before it ended, and it opened."""
+        quiet_us = sa.select(sa.func.max(blocks.c.last_us)).where(
+            blocks.c.job_id == job_id, blocks.c.reach == 0, blocks.c.last_us <= findings.c.opened_us
+        )
+        query = sa.select(quiet_us.scalar_subquery(), findings.c.opened_us).where(
+            findings.c.job_id == job_id, findings.c.opened_us >= since_us
+        )
+        rows = self._connection.execute(query.order_by(findings.c.opened_us))
+        return [(last_us or opened_us, opened_us) for last_us, opened_us in rows]
+
+    def _labels(self, query: sa.Executable, values: dict[str, int], limit: int) -> Table | None:
+        rows = self._connection.execute(query, values).all()
+        return np.array(list(map(tuple, rows)), LABEL) if len(rows) <= limit else None
