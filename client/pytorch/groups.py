@@ -16,6 +16,7 @@ from urllib.parse import parse_qs, urlsplit
 from rankwatch.client import session
 from rankwatch.client.imports import TORCH_DISTRIBUTED
 from rankwatch.client.pytorch import dispatcher
+from rankwatch.client.pytorch.launches import patch_group_class
 from rankwatch.client.pytorch.watch import Watch
 from rankwatch.client.pytorch.works import Works, patch_work_class
 from rankwatch.client.recorder import Call, Operation, RecordedGroup
@@ -93,6 +94,7 @@ class _Attachment:
             dispatcher.hide_from_dynamo(torch, count_step)
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count_step)
             patch_work_class(torch, self._works)
+            patch_group_class(torch, self.watch)
             self._hook = dispatcher.install(torch, self.watch)
         except Exception as error:
             warn_once(

@@ -124,6 +124,11 @@ class Operator:
             elements, size_bytes, peer, tag, self.op, dtype, reduction, len(shape), *dimensions
         ), flags
 
+    def gpu_of(self, args: Sequence[Any]) -> int | None:
+        """The CUDA device of a call that `describe` found to be on a device, if it is one."""
+        tensor = args[0] if self._data is None else _flatten(args[self._data])[0]
+        return tensor.get_device() if tensor.is_cuda else None
+
     def _is_uneven(self, args: Sequence[Any], per_rank: int) -> bool:
         if self._received_splits is not None:
             return bool(args[per_rank] or args[self._received_splits])

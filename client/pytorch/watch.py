@@ -8,6 +8,7 @@ from collections import Counter
 from types import FrameType
 from typing import Any
 
+from rankwatch.client.pytorch.launches import Launches
 from rankwatch.client.pytorch.operators import Operator
 from rankwatch.client.pytorch.works import Works
 from rankwatch.client.recorder import Operation, RecordedGroup
@@ -21,6 +22,7 @@ from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag, Held, Op, 
 
 # Frames between a user's call of torch.distributed and the operator.
 _CALL_THROUGH = ("distributed_c10d.py", "c10d_logger.py", "contextlib.py", "typing_extensions.py")
+_BAD_ARGUMENTS = (TypeError, ValueError, NotImplementedError)
 
 
 class Watch:
@@ -39,6 +41,7 @@ class Watch:
         self._backends: dict[int, str] = {}
         self._unseen: dict[int, int] = {}
         self._first_optimizer: Any = None
+        self._launches = Launches(torch, c10d, session)
         self.works: Works | None = None
         if hooked:
             self.works = Works(torch, self.recorder, session.housekeeper.wake)
@@ -98,6 +101,7 @@ class Watch:
         if (group := self.groups.pop(name, None)) is not None:
             self.recorder.retire_group(group)
             self._backends.pop(group.fact.id, None)
+            self._launches.forget(group.fact.id)
         if (site := self._created_at.pop(name, None)) is not None:
             self.recorder.backlog.release(site, Held.GROUP)
 
@@ -148,15 +152,22 @@ class Watch:
                 recorder.tell_handling(in_flight)
             with self._unseen_by_modes():
                 call, flags = operator.describe(args, group.members)
-            return recorder.begin(group, call, recorder.sites.find(caller), flags)
+                gpu = operator.gpu_of(args) if flags & Flag.DEVICE else None
+            operation = recorder.begin(group, call, recorder.sites.find(caller), flags)
         except Exception as error:
             recorder.count_lost(blind=True)
             contain(error)
             return None
+        if gpu is not None and self._runs_nccl(process_group):
+            self._launches.entering(operation, process_group, gpu)
+        return operation
+
+    def _runs_nccl(self, process_group: Any) -> bool:
+        """Gloo takes CUDA tensors too, and streams say nothing of its progress."""
+        return "nccl" in self._c10d._world.pg_backend_config.get(process_group, "")
 
     def _find_group(self, process_group: Any) -> RecordedGroup | None:
-        name = self._c10d._world.pg_names.get(process_group)
-        group = self.groups.get(name) or self._adopt(process_group, 0)
+        group = self._known_group(process_group)
         if group is None:
             self.recorder.count_lost(blind=False)
             warn_once(
@@ -178,21 +189,28 @@ class Watch:
             boxed = result[-1] if type(result) is tuple else result
             work = None if boxed is None else self._c10d.Work.unbox(boxed)
             on_device = operation.flags & Flag.DEVICE
-            if work is None or self.works is None:
-                # On a device, a call that returns no Work has only been put on the stream.
-                self.recorder.finish(operation, State.UNKNOWN if on_device else State.COMPLETED)
-                return
             # Python gets the Work only if it called the group's method itself. DDP and the
             # functional collectives call it from C++, and wait there.
             handle = caller is not None and not operator.methods.isdisjoint(caller.f_code.co_names)
+            launch = None
+            if on_device:
+                is_bucket = operator.op == Op.ALL_REDUCE and _is_autograd_engine(caller)
+                launch = self._launches.returned(operation, work, is_bucket=is_bucket)
+            elif work is None:
+                self.recorder.finish(operation, State.COMPLETED)
+            if work is None or self.works is None:
+                return
             synchronous = operator.is_synchronous(args)
-            # A device's sends and receives are coalesced, and waited on through another handle.
-            coalesced = on_device and operator.op >= FIRST_POINT_TO_POINT
-            may_leak = handle and not synchronous and not coalesced and self._issued_by_user(caller)
-            backend = self._backends.get(operation.group, "")
-            self.works.track(
-                operation, work, backend, handle=handle, synchronous=synchronous, may_leak=may_leak
-            )
+            # A device's sends and receives need no wait, and a batch has one handle for all.
+            optional = on_device and (launch is None or operator.op >= FIRST_POINT_TO_POINT)
+            may_leak = handle and not synchronous and not optional and self._issued_by_user(caller)
+            if not on_device:
+                backend = self._backends.get(operation.group, "")
+                self.works.track(
+                    operation, work, backend, handle=handle, synchronous=synchronous, may_leak=may_leak
+                )
+            elif handle and launch is not None:
+                self.works.track_handle(operation, work, launch, may_leak=may_leak)
         except Exception as error:
             self.recorder.finish(operation, State.UNKNOWN)
             contain(error)
@@ -208,14 +226,38 @@ class Watch:
         # Gloo communicates on its own threads, so a collective that raises in the call was
         # refused for its arguments. Sends, receives and a device's connection do fail there.
         op = operation.call.op
-        if (
-            op != Op.MONITORED_BARRIER
-            and not operation.flags & Flag.DEVICE
-            and (op < FIRST_POINT_TO_POINT or "gloo/transport" not in str(error))
-        ):
+        if operation.flags & Flag.DEVICE:
+            is_refused = isinstance(error, _BAD_ARGUMENTS)
+        else:
+            is_refused = op != Op.MONITORED_BARRIER and (
+                op < FIRST_POINT_TO_POINT or "gloo/transport" not in str(error)
+            )
+        if is_refused:
             self.recorder.refuse(operation, error)
         else:
             self.recorder.finish(operation, State.FAILED, error)
+        self._launches.raised(operation)
+
+    @guarded
+    def batch_began(self, process_group: Any) -> None:
+        if group := self._known_group(process_group):
+            self._launches.batch_began(group.fact.id)
+
+    @guarded
+    def batch_ended(self, process_group: Any, work: Any, error: BaseException | None) -> None:
+        group = self._known_group(process_group)
+        launch = self._launches.batch_ended(group.fact.id, work, error) if group else None
+        if launch is not None and self.works is not None:
+            self.works.track_handle(launch.task.operations[0], work, launch, may_leak=False)
+
+    @guarded
+    def aborting(self, process_group: Any) -> None:
+        if group := self._known_group(process_group):
+            self._launches.aborting(group.fact.id)
+
+    def _known_group(self, process_group: Any) -> RecordedGroup | None:
+        name = self._c10d._world.pg_names.get(process_group)
+        return self.groups.get(name) or self._adopt(process_group, 0)
 
     @guarded
     def optimizer_stepped(self, optimizer: object) -> None:
@@ -237,3 +279,8 @@ class Watch:
             with contextlib.suppress(AttributeError, RuntimeError):
                 self._unseen[id(process_group)] = process_group._get_sequence_number_for_group()
         self.recorder.writer.words[Word.LOST] = sum(self._unseen.values())
+
+
+def _is_autograd_engine(caller: FrameType | None) -> bool:
+    """True if no Python stands between backward and the call, as for DDP's buckets."""
+    return caller is None or caller.f_code.co_name == "_engine_run_backward"

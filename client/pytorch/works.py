@@ -8,9 +8,9 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic_ns
-from typing import Any
+from typing import Any, Protocol
 
 from rankwatch.client.pytorch.dispatcher import hide_from_dynamo
 from rankwatch.client.recorder import Operation, Recorder
@@ -25,6 +25,12 @@ _PAUSE_A_HELD_WORK_S = 30e-6  # with thousands in flight, polling must not hog t
 _HANDOVER_NS = 100_000_000
 
 
+class WaitListener(Protocol):
+    def before_wait(self) -> None: ...
+
+    def after_wait(self, error: BaseException | None) -> None: ...
+
+
 @dataclass(slots=True, eq=False)
 class Tracked:
     operation: Operation
@@ -34,14 +40,16 @@ class Tracked:
     may_leak: bool
     reference: object = None  # weak; its callback says that the caller dropped the handle
     waiters: int = 0
+    listener: WaitListener | None = None
 
 
 class Works:
     def __init__(self, torch: Any, recorder: Recorder, wake_poller: Callable[[], None]) -> None:
         self._recorder = recorder
         self._wake_poller = wake_poller
-        self._is_completed = _original(torch, "is_completed")
-        self._get_future = _original(torch, "get_future")
+        work_class = torch._C._distributed_c10d.Work
+        self._is_completed = unpatched(work_class, "is_completed")
+        self._get_future = unpatched(work_class, "get_future")
         self.by_key: dict[int, Tracked] = {}
         self._held: dict[int, Tracked] = {}
         self._latest_of_thread: dict[int, Tracked] = {}
@@ -59,15 +67,10 @@ class Works:
         synchronous: bool,
         may_leak: bool,
     ) -> None:
-        """Follow a returned call. `handle` says that the Work goes to Python, not to C++."""
+        """Follow a call on the CPU. `handle` says that the Work goes to Python, not to C++."""
         recorder = self._recorder
         flags = Flag.HANDLE * handle
-        if operation.flags & Flag.DEVICE:
-            # Here a Work tells only of enqueueing, and querying it can break a graph capture.
-            recorder.finish(operation, State.UNKNOWN)
-            if not may_leak:
-                return
-        elif not self._can_poll(work, backend, operation.call.op):
+        if not self._can_poll(work, backend, operation.call.op):
             flags |= Flag.OPAQUE
         self._close_opaque(operation)
         if flags == Flag.OPAQUE:
@@ -76,20 +79,35 @@ class Works:
             recorder.set_flags(operation, flags, Flag.WAITING)
             return
         tracked = Tracked(operation, id(work), work, awaits_handover=handle, may_leak=may_leak)
-        if handle:
-            thread = threading.get_ident()
-            if (previous := self._latest_of_thread.get(thread)) is not None:
-                previous.awaits_handover = False
-            self._latest_of_thread[thread] = tracked
-            tracked.reference = weakref.ref(work, functools.partial(self._on_dropped, tracked))
-            self.by_key[tracked.key] = tracked
-        if may_leak:
-            recorder.backlog.add(operation.site, Held.UNWAITED_WORK, operation.id)
         recorder.set_flags(operation, flags, 0 if handle and synchronous else Flag.WAITING)
-        self._held[tracked.key] = tracked
+        self._hold(tracked, work)
         if self._poller_is_idle and not (handle and synchronous):
             self._poller_is_idle = False
             self._wake_poller()
+
+    def track_handle(
+        self, operation: Operation, work: Any, listener: WaitListener | None, *, may_leak: bool
+    ) -> None:
+        """Follow only what the caller does with a Work. On a device, `wait` just orders streams."""
+        # The trace owns the operation. A finished copy makes all that we would record of it void.
+        copy = replace(operation, finished_ns=operation.enqueued_ns)
+        tracked = Tracked(copy, id(work), work, True, may_leak, listener=listener)
+        self._hold(tracked, work)
+
+    def _hold(self, tracked: Tracked, work: Any) -> None:
+        if tracked.awaits_handover:
+            thread = threading.get_ident()
+            if (previous := self._latest_of_thread.get(thread)) is not None:
+                previous.awaits_handover = False
+                if previous.operation.flags & Flag.DEVICE:  # its tensors are dear
+                    self._let_go(previous)
+            self._latest_of_thread[thread] = tracked
+            tracked.reference = weakref.ref(work, functools.partial(self._on_dropped, tracked))
+            self.by_key[tracked.key] = tracked
+        if tracked.may_leak:
+            operation = tracked.operation
+            self._recorder.backlog.add(operation.site, Held.UNWAITED_WORK, operation.id)
+        self._held[tracked.key] = tracked
 
     def _can_poll(self, work: Any, backend: str, op: int) -> bool:
         """Gloo's send, receive and reduce-scatter have no future, and never look completed."""
@@ -110,6 +128,8 @@ class Works:
     def waiting(self, tracked: Tracked) -> None:
         tracked.waiters += 1
         self._consume(tracked)
+        if tracked.listener is not None:
+            tracked.listener.before_wait()
         if not tracked.operation.flags & Flag.WAITING:
             self._recorder.set_flags(tracked.operation, Flag.WAITING)
 
@@ -117,6 +137,8 @@ class Works:
     def waited(self, tracked: Tracked, work: Any, error: BaseException | None) -> None:
         tracked.waiters -= 1
         operation = tracked.operation
+        if tracked.listener is not None:
+            tracked.listener.after_wait(error)
         if error is None:
             self._recorder.finish(operation, State.COMPLETED)
         elif not operation.finished_ns and not operation.flags & Flag.OPAQUE:
@@ -138,7 +160,9 @@ class Works:
         """The caller took the future or polls the handle, and so may be waiting unseen."""
         self._consume(tracked)
         operation = tracked.operation
-        if operation.flags & Flag.HANDLE and not operation.flags & Flag.OPAQUE:
+        if operation.flags & Flag.DEVICE:
+            self._let_go(tracked)
+        elif operation.flags & Flag.HANDLE and not operation.flags & Flag.OPAQUE:
             self._recorder.set_flags(operation, remove=Flag.HANDLE)
 
     def _consume(self, tracked: Tracked) -> None:
@@ -159,8 +183,9 @@ class Works:
         self._recorder.finish(operation, State.UNKNOWN)
 
     def _let_go(self, tracked: Tracked) -> None:
-        self._held.pop(tracked.key, None)
-        tracked.work = None
+        if tracked.work is not None:  # else its key may be another's by now
+            self._held.pop(tracked.key, None)
+            tracked.work = None
 
     def _check(self, operation: Operation, work: Any) -> None:
         if self._is_completed(work):
@@ -206,8 +231,8 @@ class Works:
             self._recorder.finish(operation, State.UNKNOWN)
 
 
-def _original(torch: Any, name: str) -> Any:
-    method = getattr(torch._C._distributed_c10d.Work, name)
+def unpatched(work_class: Any, name: str) -> Any:
+    method = getattr(work_class, name)
     return getattr(method, "__wrapped__", method)
 
 

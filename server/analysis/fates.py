@@ -14,12 +14,14 @@ from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.analysis.snapshot import Snapshot
 
 _COMMUNICATION_ERROR = re.compile(
-    r"^Dist(Backend|Network|Store)Error|^Collective(Error|Timeout)|^BarrierTimeout"
+    r"^Dist(Backend|Network|Store)Error"
+    r"|^Collective(Error|Timeout)(?!.*CUDA_ERROR)|^BarrierTimeout"
     r"|^RuntimeError.*(gloo/transport|NCCL|monitoredBarrier|Operation timed out)",
     re.DOTALL,
 )
 _TIMEOUT = re.compile(r"timed out|timeout|monitoredBarrier in", re.IGNORECASE)
 _ASKED_TO_STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_BROKEN_DEVICE = Flag.DEVICE | Flag.OPAQUE  # on a failed operation
 _TOGETHER_US = 5_000_000  # a failure later than this after the first is its consequence
 _AT_ONCE_US = 10_000  # sooner than a launcher can react
 _JUST_BEFORE_US = 100_000  # an exception this close before the last operation was still in flight
@@ -81,7 +83,9 @@ class _Ends:
 
     def __init__(self, snapshot: Snapshot) -> None:
         size, events = snapshot.world_size, snapshot.open
-        self.failures = events.compress(events["state"] == State.FAILED)
+        # A rank whose own device broke is no victim.
+        by_device = events["flags"] & _BROKEN_DEVICE == _BROKEN_DEVICE
+        self.failures = events.compress((events["state"] == State.FAILED) & ~by_device)
         rank = self.failures["rank"]
         self.failed_us = least_by(rank, self.failures["finished_us"], size)
         self.timed_out = mask_of(rank[self.failures["flags"] & Flag.TIMED_OUT != 0], size)

@@ -16,6 +16,8 @@ from rankwatch.server.analysis.lateness import SYMMETRIC_OPS
 from rankwatch.server.analysis.meetings import are_point_to_point, arrange
 from rankwatch.server.analysis.snapshot import Snapshot
 
+_BATCHED = Flag.DEVICE | Flag.OPAQUE
+
 
 class Waits:
     """Attributes named `lack_*` have one entry for each rank that a meeting lacks."""
@@ -44,6 +46,10 @@ class Waits:
         pollable = asleep & (flags[rows] & Flag.OPAQUE == 0)
         real = ~self.is_full[row_meeting] | certain[rows] | pollable | (state[rows] == State.FAILED)
         real |= flags[rows] & Flag.WAITING != 0
+        # A device's batch ends as one. While it lacks a rank, its other members may well be over.
+        batched = (flags[rows] & _BATCHED == _BATCHED) & (state[rows] != State.FAILED)
+        if (batched & ~self.is_full[row_meeting]).any():
+            real &= ~(batched & self.is_full[row_meeting])
         rows, row_meeting = rows[real], row_meeting[real]
         self._time_meetings(rows, row_meeting, rank, state)
         lagging = self._find_laggards(rows, row_meeting, rank, flags)
@@ -88,7 +94,10 @@ class Waits:
         blocking = (
             np.where(on_device, state == State.STARTED, on_host | fates.victim[rank]) | failed
         )
-        certain = np.where(on_device, True, waiting & ~overtaken)
+        # A device's events are read with the GIL, and a batch's send may have left long ago.
+        unread = pulses["activity"][rank] == Activity.HOLDING_GIL
+        unread |= (flags & Flag.OPAQUE != 0) & (op == Op.SEND)
+        certain = np.where(on_device, ~unread, waiting & ~overtaken)
         out = fates.dead | fates.left | fates.silent | (pulses["activity"] == Activity.STOPPED)
         void = out[rank] | _left_at_the_door(snapshot, rank, op) & ~failed
         timeouts_us = events["finished_us"][failed & (flags & Flag.TIMED_OUT != 0)]

@@ -1,0 +1,166 @@
+"""The ranks of test_communicator.py. BACKEND is gloo, or nccl on the stand-in."""
+
+import os
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from rankwatch import collectives
+from rankwatch.client.cuda import trace
+from tests.collectives.contract import Contract, keep_all
+from tests.standin.gpu import stand_in_for_cupy
+from tests.support.plays import perform, sleep_for_ever, wait_for_cue, watch
+
+BACKEND = os.environ["BACKEND"]
+if BACKEND == "nccl":
+    gpu = stand_in_for_cupy()
+else:
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+
+
+def contract(rank):
+    with collectives.init(BACKEND, timeout=100) as comm:
+        keep_all(Contract(comm))
+    return "torch" in sys.modules
+
+
+def each_operation(rank):
+    with collectives.init(BACKEND) as comm:
+        rows = np.ones((2, 3), "float16")
+        comm.all_reduce(np.ones(5, bool))
+        comm.broadcast(rows, 1)
+        comm.reduce(rows, "max")
+        comm.all_gather(rows)
+        comm.reduce_scatter(rows)
+        comm.all_to_all(rows, async_op=True).wait()
+        comm.gather(rows)
+        comm.scatter(rows[0], rows)
+        comm.barrier()
+        comm.send_recv(rows, 1 - rank, rows, 1 - rank)
+        if alone := comm.new_group([1]):
+            alone.all_reduce(rows)
+
+
+def beside_torch(rank):
+    dist.init_process_group("gloo")
+    with collectives.init() as comm:
+        dist.all_reduce(torch.ones(1))
+        comm.all_reduce(np.ones(2))
+    dist.all_reduce(torch.ones(3))
+    dist.destroy_process_group()
+
+
+def watched_late(rank):
+    comm = collectives.init(BACKEND)  # never closed
+    if rank == 0:
+        watch()
+    comm.all_reduce(np.ones(1))
+    comm.send_recv(np.ones(1), 1 - rank, np.ones(1), 1 - rank)
+    watch()
+    comm.all_reduce(np.ones(2))
+    comm.send_recv(np.ones(2), 1 - rank, np.ones(2), 1 - rank)
+
+
+def withheld(rank):
+    with collectives.init(BACKEND) as comm:
+        comm.all_reduce(np.ones(1))
+        if rank == 1:
+            wait_for_cue("go on")
+        return comm.all_reduce(np.ones(1)).item()
+
+
+def withheld_from_the_first(rank):
+    with collectives.init(BACKEND) as comm:
+        if rank == 1:
+            sleep_for_ever()
+        comm.all_reduce(np.ones(1), timeout=4)
+
+
+def absent_from_barrier(rank):
+    with collectives.init(BACKEND) as comm:
+        if rank == 1:
+            sleep_for_ever()
+        comm.barrier(timeout=4)
+
+
+def other_reduction(rank):
+    with collectives.init(BACKEND) as comm:
+        comm.all_reduce(np.ones(1), "max" if rank == 2 else "sum")
+
+
+def crash(rank):
+    with collectives.init(BACKEND) as comm:
+        comm.all_reduce(np.ones(1))
+        comm.barrier()
+        if rank == 1:
+            raise KeyError("label")
+        comm.all_reduce(np.ones(1))
+
+
+def dropped_handles(rank):
+    with collectives.init(BACKEND) as comm:
+        while True:
+            comm.all_reduce(np.ones(1), async_op=True)
+            time.sleep(0.1)
+
+
+def exit_with_a_hung_handle(rank):
+    comm = collectives.init(BACKEND)
+    comm.all_reduce(np.ones(1))
+    if rank == 1:
+        sleep_for_ever()
+    for handle in (comm.all_reduce(np.ones(1), async_op=True), comm.recv(np.ones(1), 1, async_op=True)):
+        with pytest.raises(collectives.CollectiveTimeout):
+            handle.wait(0.05)
+    if BACKEND == "nccl":
+        assert gpu.aborts() == 0
+
+
+def asynchronous_error(rank):
+    with collectives.init("nccl") as comm:
+        comm.all_reduce(np.ones(1))
+        if rank == 1:
+            sleep_for_ever()
+        handle = comm.all_reduce(np.ones(1), async_op=True)
+        gpu.report_async_error(7)  # only "in progress"
+        with pytest.raises(collectives.CollectiveTimeout):
+            handle.wait(0.1)
+        gpu.report_async_error(2)
+        for attempt in (handle.wait, lambda: comm.all_reduce(np.ones(1))):
+            with pytest.raises(collectives.CollectiveError, match="NCCL_ERROR_SYSTEM_ERROR"):
+                attempt()
+        assert gpu.aborts() == 0
+    trace.shared().stop()
+    return gpu.aborts(), gpu.live_events()
+
+
+def broken_device(rank):
+    with collectives.init("nccl") as comm:
+        comm.all_reduce(np.ones(1))
+        comm.barrier()
+        if rank == 1:
+            gpu.hold()
+            handle = comm.all_reduce(np.ones(1), async_op=True)
+            gpu.fault(700)
+            handle.wait()
+        comm.all_reduce(np.ones(1))
+
+
+def captured(rank):
+    with collectives.init("nccl") as comm:
+        array, stream = comm.all_reduce(np.ones(1)), gpu.new_stream()
+        with gpu.capture(stream):
+            comm.all_reduce(array)
+        gpu.replay(stream)
+        gpu.replay(stream)
+        gpu.synchronize(stream)
+        return comm.all_reduce(array).item()
+
+
+if __name__ == "__main__":
+    perform(globals())

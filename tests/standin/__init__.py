@@ -1,0 +1,1 @@
+"""Stand-ins for a GPU, for NCCL and for PyTorch's NCCL backend. They prove nothing about speed."""
