@@ -1,11 +1,9 @@
 """What all tests share: one real server, and a client that hides no error."""
 
 import os
-from collections.abc import Iterator
+from pathlib import Path
 
 import pytest
-
-from tests.support.server import ServerProcess
 
 # A developer's own settings would send the tests' jobs to a real server.
 for _setting in ("SERVER", "TOKEN", "JOB", "DB", "HOST", "PORT", "HANG_AFTER", "STARTUP_AFTER"):
@@ -17,9 +15,18 @@ os.environ["RANKWATCH_STRICT"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """The hardware check runs where the other tests' packages are not installed."""
+    if config.option.markexpr == "gpu" and collection_path.parent == Path(__file__).parent:
+        return collection_path.name != "gpu"
+    return None
+
+
 @pytest.fixture(scope="session")
-def server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ServerProcess]:
+def server(tmp_path_factory: pytest.TempPathFactory):
     """Shared, so give each test's job a name of its own."""
+    from tests.support.server import ServerProcess  # here, for the same reason
+
     flags = ("--hang-after", "2", "--startup-after", "8")
     with ServerProcess(tmp_path_factory.mktemp("server"), *flags) as running:
         yield running

@@ -158,7 +158,9 @@ class Trace:
             task.is_over = True
         if (recorder := task.recorder) is not None:
             # Failed and opaque says that the device itself broke, and not the communication.
-            flags = Flag.LATE_END * late | Flag.OPAQUE * (state == State.FAILED and isinstance(error, CudaError))
+            flags = Flag.LATE_END * late | Flag.OPAQUE * (
+                state == State.FAILED and isinstance(error, CudaError)
+            )
             for operation in task.operations:
                 if task.started_ns:
                     operation.started_ns = max(task.started_ns, operation.enqueued_ns)

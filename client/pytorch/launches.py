@@ -261,7 +261,11 @@ def patch_group_class(torch: Any, find_watch: Callable[[], Any]) -> None:
         watch.batch_ended(self, work, None)
         return work
 
-    patches: dict[str, Any] = {"_start_coalescing": start_coalescing, "_end_coalescing": end_coalescing, "abort": abort}
+    patches: dict[str, Any] = {
+        "_start_coalescing": start_coalescing,
+        "_end_coalescing": end_coalescing,
+        "abort": abort,
+    }
     for name, patch in patches.items():
         hide_from_dynamo(torch, patch)
         patch._torchdynamo_disable = True

@@ -207,7 +207,12 @@ class Watch:
             if not on_device:
                 backend = self._backends.get(operation.group, "")
                 self.works.track(
-                    operation, work, backend, handle=handle, synchronous=synchronous, may_leak=may_leak
+                    operation,
+                    work,
+                    backend,
+                    handle=handle,
+                    synchronous=synchronous,
+                    may_leak=may_leak,
                 )
             elif handle and launch is not None:
                 self.works.track_handle(operation, work, launch, may_leak=may_leak)

@@ -41,7 +41,9 @@ def test_every_kind_of_call_is_followed_to_its_end(stage):
 
 
 def test_an_operation_starts_when_the_device_reaches_it(stage):
-    first, second = (event for event in stage.finished("healthy:2") if event["count"] == 2 and event["seq"])
+    first, second = (
+        event for event in stage.finished("healthy:2") if event["count"] == 2 and event["seq"]
+    )
     assert second["started_us"] - second["enqueued_us"] > 300_000  # behind 600 ms of work
     assert first["finished_us"] > second["enqueued_us"] + 300_000
 

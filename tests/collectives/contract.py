@@ -166,8 +166,9 @@ class Contract:
     def a_timeout_leaves_the_operation_posted(self):
         comm, ones = self.comm, np.ones(2, "int32")
         if self.rank == 0:
-            total = comm.all_reduce(self.put(ones), async_op=True)
-            message = comm.recv(self.put(ones * 0), 1, async_op=True)
+            arrays = self.put(ones), self.put(ones * 0)  # allocating may wait for a hung kernel
+            total = comm.all_reduce(arrays[0], async_op=True)
+            message = comm.recv(arrays[1], 1, async_op=True)
             for handle, op in ((total, "all_reduce"), (message, "recv")):
                 with pytest.raises(collectives.CollectiveTimeout, match=f"{op} on group .* 0.05 s"):
                     handle.wait(0.05)

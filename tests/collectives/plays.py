@@ -114,7 +114,10 @@ def exit_with_a_hung_handle(rank):
     comm.all_reduce(np.ones(1))
     if rank == 1:
         sleep_for_ever()
-    for handle in (comm.all_reduce(np.ones(1), async_op=True), comm.recv(np.ones(1), 1, async_op=True)):
+    for handle in (
+        comm.all_reduce(np.ones(1), async_op=True),
+        comm.recv(np.ones(1), 1, async_op=True),
+    ):
         with pytest.raises(collectives.CollectiveTimeout):
             handle.wait(0.05)
     if BACKEND == "nccl":

@@ -17,7 +17,13 @@ ON_BOTH = [
     "crash:3", "exit_with_a_hung_handle:2",
 ]  # fmt: skip
 PLAYS = {
-    "gloo": [*ON_BOTH, "beside_torch:2", "absent_from_barrier:2", "other_reduction:3", "dropped_handles:1"],
+    "gloo": [
+        *ON_BOTH,
+        "beside_torch:2",
+        "absent_from_barrier:2",
+        "other_reduction:3",
+        "dropped_handles:1",
+    ],
     "nccl": [*ON_BOTH, "asynchronous_error:2", "broken_device:2", "captured:2"],
 }
 
@@ -31,7 +37,9 @@ def environment(backend):
 
 
 def staged(backend, server, folders):
-    with Stage(folders.mktemp(backend), server, MODULE, PLAYS[backend], environment(backend)) as stage:
+    with Stage(
+        folders.mktemp(backend), server, MODULE, PLAYS[backend], environment(backend)
+    ) as stage:
         yield stage
 
 
@@ -116,14 +124,18 @@ def test_a_withheld_rank_is_named_and_the_job_recovers(stage):
 
 def test_a_timeout_holds_while_the_library_connects_and_blames_the_absent(stage):
     play = "withheld_from_the_first:2"
-    assert stage.result(play, 0) == "CollectiveTimeout: all_reduce on group world timed out after 4 s"
+    assert (
+        stage.result(play, 0) == "CollectiveTimeout: all_reduce on group world timed out after 4 s"
+    )
     assert stage.exit_status(play, 0) == 1
     finding = stage.finding(play, "failed")
     assert (finding["kind"], finding["culprits"]) == ("stall", [1])
 
 
 def test_the_rank_that_raised_is_blamed_and_not_those_it_cut_off(stage):
-    assert stage.result("crash:3", 0).startswith("CollectiveError: all_reduce on group world failed")
+    assert stage.result("crash:3", 0).startswith(
+        "CollectiveError: all_reduce on group world failed"
+    )
     finding = stage.finding("crash:3", "failed")
     assert (finding["kind"], finding["culprits"]) == ("dead_rank", [1])
     assert "KeyError" in finding["summary"]
@@ -135,7 +147,11 @@ def test_a_process_exits_with_operations_hung(stage):
 
 def test_beside_torchs_own_groups_nothing_is_counted_twice(gloo):
     events = gloo.finished("beside_torch:2")
-    assert columns(events, 0, "group", "seq", "count") == [("0", 1, 1), ("world", 1, 2), ("0", 2, 3)]
+    assert columns(events, 0, "group", "seq", "count") == [
+        ("0", 1, 1),
+        ("world", 1, 2),
+        ("0", 2, 3),
+    ]
 
 
 def test_a_job_that_dies_of_a_barriers_timeout_blames_the_absent(gloo):

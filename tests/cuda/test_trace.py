@@ -81,7 +81,7 @@ def test_never_started_is_told_from_started_and_unfinished(bench):
 
 def test_a_communicators_tasks_start_in_turn_whatever_their_streams(bench):
     hung = bench.run(bench.gpu.hold)
-    elsewhere, task = bench.begin(bench.gpu.new_stream())
+    elsewhere, _ = bench.begin(bench.gpu.new_stream())
     bench.reach(hung, State.STARTED)
     assert elsewhere.state == State.ENQUEUED
     bench.gpu.let_go()
@@ -98,7 +98,9 @@ def test_times_are_the_devices_however_late_they_are_read(bench):
     time.sleep(0.2)
     bench.gpu.block_driver(False)
     bench.reach(operation, State.COMPLETED)
-    assert 20 * MS <= operation.finished_ns - operation.started_ns <= over_ns - operation.enqueued_ns
+    assert (
+        20 * MS <= operation.finished_ns - operation.started_ns <= over_ns - operation.enqueued_ns
+    )
     assert operation.started_ns >= operation.enqueued_ns
 
 
@@ -133,7 +135,8 @@ def test_polling_from_any_thread_leaves_a_capture_whole(bench):
         assert bench.begin(stream)[1] is None
         bench.reach(pending, State.STARTED)
         bench.trace.poll()
-    with pytest.raises(RuntimeError, match="capture was broken"), bench.gpu.capture(stream):
+    broken = pytest.raises(RuntimeError, match="capture was broken")
+    with broken, bench.gpu.capture(stream), pytest.raises(driver.CudaError, match="900"):
         bench.line.device.driver.has_passed(bench.line.tasks[0].start)  # the double does mind
 
 
@@ -151,7 +154,7 @@ def test_an_end_is_marked_late_if_the_stream_never_waited_for_it(bench, hidden):
     operation, task = bench.begin()
     bench.gpu.work(5)
     bench.trace.mark_gate(task, 0)
-    if hidden:
+    if hidden:  # swapped, so that no time lies between them on the busiest machine
         task.end = bench.line.device.mark(0)
         task.gate, task.end = task.end, task.gate
     else:
