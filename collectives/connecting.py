@@ -54,6 +54,7 @@ def connect_group(
             left_s = max(deadline_s - time.monotonic(), timeout_s / 2)
             try:
                 link = backend.connect(group_id, rank, len(members), store, left_s)
+                _await_others(link, store, name, members, left_s)
             except TimeoutError:
                 raise CollectiveTimeout(
                     f"connecting group {name} timed out after {timeout_s:g} s, although every "
@@ -86,3 +87,15 @@ def _share(store: Store, name: str, members: list[int], group_id: bytes, timeout
     except BarrierTimeout as error:
         raise BarrierTimeout(error.absent, error.timeout_s, f"creation of group {name}") from None
     return group_id or store.get(f"{name}/id", timeout_s)
+
+
+def _await_others(
+    link: Link, store: Store, name: str, members: list[int], timeout_s: float
+) -> None:
+    """They may still need the store, which rank 0 takes with it when it leaves."""
+    try:
+        if len(members) > 1:
+            store.barrier(f"{name}/connected", members, timeout_s)
+    except BaseException as error:
+        link.abort(error)
+        raise

@@ -66,7 +66,10 @@ class GlooBackend:
     def connect(
         self, group_id: bytes, rank: int, size: int, store: Store, timeout_s: float
     ) -> "GlooLink":
-        addresses = _Addresses(store, group_id.decode(), timeout_s)
+        # A rank on its own needs no store, whose server may have left with rank 0.
+        addresses = (
+            _Addresses(store, group_id.decode(), timeout_s) if size > 1 else _c10d.HashStore()
+        )
         worker = Worker("gloo")
         try:
             create = functools.partial(_c10d.ProcessGroupGloo, addresses, rank, size, _NEVER)
@@ -95,7 +98,7 @@ class _Addresses(dist.Store):
 
 
 class GlooLink:
-    def __init__(self, group: Any, rank: int, size: int, addresses: _Addresses) -> None:
+    def __init__(self, group: Any, rank: int, size: int, addresses: dist.Store) -> None:
         self._group = group
         self._rank = rank
         self._size = size

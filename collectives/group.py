@@ -57,7 +57,7 @@ class Group:
             pending = Pending(what, self._reporter, operations, timeout_s, self._unfinished)
             try:
                 self.connection.link.post(plan.transfers, pending)
-            except RuntimeError as error:
+            except Exception as error:
                 pending.settle(error)
         if async_op:
             return Handle(pending, plan.result, deliver)

@@ -29,16 +29,11 @@ class Poller:
         self._thread.join(limit_s)
 
     def _run(self) -> None:
-        while True:
-            self._wake.clear()
-            if self._stopping:
-                break
+        while not self._stopping:
             self._is_dozing = True  # so that work which comes during the poll is not overslept
             delay_s = self._poll()
             if delay_s is not None and delay_s <= _DOZING_S:
                 self._is_dozing = False
-                if not self._stopping:
-                    self._wake.clear()
-            if not self._stopping:
-                self._wake.wait(delay_s)
+            self._wake.wait(delay_s)
+            self._wake.clear()
         self._wind_up()

@@ -65,7 +65,7 @@ class Launches:
         self._session = session
         self._recorder = session.recorder
         self._trace: trace.Trace | None = None
-        self._lacks_driver = False
+        self._is_off = os.environ.get("RANKWATCH_GPU_TRACE") == "off"
         self._lines: dict[int, dict[tuple[int, int], Line]] = {}  # by group, then device and peer
         self._inside_call: dict[int, Launch] = {}
         self._batches: dict[int, Launch | None] = {}  # by group, while it is coalescing
@@ -133,11 +133,11 @@ class Launches:
         self._lines.pop(group, None)
 
     def _start_trace(self) -> trace.Trace | None:
-        if not self._lacks_driver:
+        if not self._is_off:
             try:
                 self._trace = trace.shared()
             except (AttributeError, OSError) as error:
-                self._lacks_driver = True
+                self._is_off = True
                 warn_once(
                     "driver",
                     f"cannot use NVIDIA's driver ({error}). Training goes on; the end of each "

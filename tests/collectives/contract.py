@@ -165,6 +165,7 @@ class Contract:
 
     def a_timeout_leaves_the_operation_posted(self):
         comm, ones = self.comm, np.ones(2, "int32")
+        beside = comm.new_group(range(self.size))
         if self.rank == 0:
             arrays = self.put(ones), self.put(ones * 0)  # allocating may wait for a hung kernel
             total = comm.all_reduce(arrays[0], async_op=True)
@@ -173,11 +174,11 @@ class Contract:
                 with pytest.raises(collectives.CollectiveTimeout, match=f"{op} on group .* 0.05 s"):
                     handle.wait(0.05)
                 assert not handle.done()
-            comm.barrier()
+            beside.barrier()
             self.same(total.wait(), ones * self.size)
             self.same(message.wait(), ones)
         else:
-            comm.barrier()
+            beside.barrier()
             comm.all_reduce(self.put(ones))
             if self.rank == 1:
                 comm.send(self.put(ones), 0)

@@ -73,6 +73,8 @@ def test_three_ranks_keep_every_promise_with_no_server(backend, tmp_path):
 
 def test_two_watched_ranks_keep_every_promise(stage):
     stage.results("contract:2")
+    health = stage.health("contract:2", lambda health: health["status"] in ("finished", "failed"))
+    assert health["status"] == "finished", health
 
 
 def test_each_operation_is_reported_once_with_its_size_and_site(stage):

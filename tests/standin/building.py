@@ -27,7 +27,8 @@ def torch_backend() -> Path:
     python = Path(sysconfig.get_paths()["include"])
     if not (python / "Python.h").exists():
         pytest.skip("the stand-in for PyTorch's NCCL backend needs Python.h")
-    flags = [f"-I{torch}/include", f"-I{python}", f"-L{torch}/lib", "-lc10", "-ltorch_cpu"]
+    flags = ["-Iinclude", f"-I{torch}/include", f"-I{python}", "-DAT_PER_OPERATOR_HEADERS"]
+    flags += [f"-L{torch}/lib", "-lc10", "-ltorch_cpu"]
     # The version is a flag only so that another torch gets another build.
     flags += [f"-DTORCH_BUILT_FOR={importlib.metadata.version('torch')}", "-fvisibility=hidden"]
     return _built("standin_backend.so", ["backend.cpp"], flags)
@@ -47,6 +48,8 @@ def _built(name: str, sources, flags: list[str]) -> Path:
         if not built.exists():
             with tempfile.TemporaryDirectory(dir=built.parent) as folder:
                 command = ["g++", "-std=c++20", "-shared", "-fPIC", "-pthread", "-w", *paths]
-                subprocess.run([*command, *flags, "-o", f"{folder}/{name}"], check=True)
+                subprocess.run(
+                    [*command, *flags, "-o", f"{folder}/{name}"], check=True, cwd=SOURCES
+                )
                 os.rename(f"{folder}/{name}", built)
     return built

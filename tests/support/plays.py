@@ -4,6 +4,7 @@ A module ends with `perform(globals())`, and `Plays` runs it. Each play is a job
 leaves what its function returned or raised in a file, and then ends as a script does.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -30,6 +31,8 @@ def perform(functions):
             if (pid := os.fork()) == 0:
                 os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=size)
                 os.environ.update(RANK=str(rank), PLAY_JOB=prefix + play, PLAY_SERVER=server)
+                if server != "-" and not name.startswith("exit_"):
+                    atexit.register(_skip_teardown)  # first, so that it runs after rankwatch's
                 if server != "-" and not name.endswith("watched_late"):
                     watch()
                 _act(functions[name], rank, f"{play}-{rank}")
@@ -60,6 +63,11 @@ def _act(function, rank, stem):
     except Exception as error:
         _leave(f"{stem}.result", f"{type(error).__name__}: {error}")
         raise
+
+
+def _skip_teardown():
+    """Unloading torch costs each rank more than its play."""
+    os._exit(1 if hasattr(sys, "last_value") else 0)
 
 
 def _leave(name, value):

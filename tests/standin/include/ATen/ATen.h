@@ -1,0 +1,4 @@
+// Stands before PyTorch's own, whose thousands of operators take most of the time to compile.
+#pragma once
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
