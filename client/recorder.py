@@ -5,6 +5,7 @@ ends it moves to the log. The log may overflow; the open table and the lanes are
 """
 
 import os
+import re
 import threading
 from collections import deque
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ from rankwatch.protocol.vocabulary import (
 )
 
 _KEPT_DESTROYED_GROUPS = 32  # their lanes show who left a group early
+_CUDA_ERROR = re.compile("cuda.?error", re.IGNORECASE)
 _EMPTY_RECORD = bytes(RECORD.size)
 _EMPTY_LANE = bytes(LANE.size)
 _LANE_KINDS: dict[int, LaneKind] = {Op.SEND: LaneKind.SEND, Op.RECV: LaneKind.RECV}
@@ -232,6 +234,10 @@ class Recorder:
             operation.state = state
             if error and ("timed out" in message.lower() or "timeout" in message.lower()):
                 operation.flags |= Flag.TIMED_OUT
+            if state == State.FAILED and operation.flags & Flag.DEVICE:
+                # Here the flag says that the rank's own device broke, and not the communication.
+                is_broken = _CUDA_ERROR.search(message) is not None
+                operation.flags = operation.flags & ~Flag.OPAQUE | Flag.OPAQUE * is_broken
             self._log(operation)
             lane = operation.lane
             if lane is not None and state == State.COMPLETED and operation.seq > lane.finished:

@@ -68,6 +68,13 @@ class Task:
         probe = self.probe
         return probe() if probe else None
 
+    def has_completed(self) -> bool:
+        if self.end and self.line.device.driver.has_passed(self.end):
+            return True
+        probe = self.probe
+        outcome = probe() if probe else None
+        return outcome is not None and outcome.state == State.COMPLETED
+
     def _ended_unwatched(self) -> bool:
         """True if the stream came to wait for it only when it was over."""
         if not self.gate:

@@ -28,6 +28,7 @@ _SHORTEST_PAUSE_S = 0.002
 _SHORTEST_PROBE_PAUSE_S = 0.0005  # a probe's end is timed by the poll, not by the device
 _LONGEST_PAUSE_S = 0.05
 _PAUSE_SHARE_OF_AGE = 0.05
+_LOOK_AHEAD = 4  # tasks; all of them once the first is in doubt
 _DOUBT_AFTER_NS = 500_000_000
 _HUNG_AFTER_NS = 2_000_000_000
 _LAST_CHANCE_S = 0.1
@@ -157,14 +158,10 @@ class Trace:
                 return
             task.is_over = True
         if (recorder := task.recorder) is not None:
-            # Failed and opaque says that the device itself broke, and not the communication.
-            flags = Flag.LATE_END * late | Flag.OPAQUE * (
-                state == State.FAILED and isinstance(error, CudaError)
-            )
             for operation in task.operations:
                 if task.started_ns:
                     operation.started_ns = max(task.started_ns, operation.enqueued_ns)
-                operation.flags = operation.flags & ~Flag.OPAQUE | flags
+                operation.flags |= Flag.LATE_END * late
                 recorder.finish(operation, state, error, finished_ns)
         on_end, task.on_end, task.probe = task.on_end, None, None
         if on_end is not None:
@@ -236,14 +233,14 @@ class Trace:
                 self.end(running, Outcome(State.FAILED, running.doom))
 
     def _overtaken(self, task: Task, tasks: list[Task], position: int) -> Outcome | None:
-        """A probe may never answer. But once a later task has ended, so has this one."""
-        if not task.probe or not 0 < task.started_ns < monotonic_ns() - _DOUBT_AFTER_NS:
+        """A probe may answer late or never. But once a later task has ended, so has this one."""
+        probe = task.probe
+        if probe is None or not task.started_ns:
             return None
-        for later in tasks[position + 1 :]:
-            if later.end and self._driver.has_passed(later.end):
-                return Outcome(State.COMPLETED, late=True)
-            if (probe := later.probe) and (seen := probe()) and seen.state == State.COMPLETED:
-                return Outcome(State.COMPLETED, late=True)
+        is_in_doubt = monotonic_ns() - task.started_ns > _DOUBT_AFTER_NS
+        for later in tasks[position + 1 : None if is_in_doubt else position + 1 + _LOOK_AHEAD]:
+            if later.has_completed():
+                return probe() or Outcome(State.COMPLETED, late=True)
         return None
 
     def _tell_started(self, task: Task) -> None:

@@ -148,6 +148,24 @@ def test_a_device_that_holds_what_its_peers_finished_is_stalled():
     assert scene.history == [("stall", [3], True)]
 
 
+def test_a_devices_state_is_not_trusted_while_no_thread_can_read_it():
+    scene = Scene(2)
+    scene.enter(range(2), flags=Flag.DEVICE)
+    for pulse in scene.pulses.values():
+        pulse["activity"] = Activity.HOLDING_GIL
+    scene.wait(11)
+    assert scene.history == []
+
+
+def test_a_batch_that_all_have_entered_and_nobody_finishes_is_the_transport():
+    scene = Scene(2)
+    for rank in range(2):
+        for op in (Op.SEND, Op.RECV):
+            scene.enter([rank], op, peer=1 - rank, flags=Flag.DEVICE | Flag.OPAQUE)
+    scene.wait(11)
+    assert scene.history == [("transport", [], True)]
+
+
 def test_a_rank_with_gaps_in_its_record_is_not_blamed():
     scene = Scene(2)
     scene.enter([0])

@@ -185,6 +185,7 @@ def withheld(rank):
 
 @on_gpu
 def abort(rank):
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or the watchdog may end the process
     with collectives.init("nccl", device=0, timeout=30) as comm:
         array = comm.all_reduce(cupy.ones(4))
         dist.init_process_group("nccl")
