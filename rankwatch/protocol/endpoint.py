@@ -5,6 +5,7 @@ from urllib.parse import quote, urlsplit
 DEFAULT_PORT = 8642
 DEFAULT_SERVER = f"http://127.0.0.1:{DEFAULT_PORT}"
 INGEST_PATH = "/api/v1/ingest"
+IMPORT_PATH = "/api/v1/imports"
 
 
 def check_server_url(text: str) -> str:

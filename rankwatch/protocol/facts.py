@@ -8,7 +8,17 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Phase = Literal[
-    "rendezvous", "id_exchange", "create_group", "first_collective", "destroy_group", "fleet_init"
+    "rendezvous",
+    "id_exchange",
+    "create_group",
+    "first_collective",
+    "destroy_group",
+    "fleet_init",
+    # Parts of `create_group`, which only NCCL's logs give.
+    "load_kernels",
+    "bootstrap",
+    "topology",
+    "transports",
 ]
 
 

@@ -139,7 +139,7 @@ def _whereabouts(case: Case, kind: Kind, rank: int, where: str) -> tuple[str, st
             "Check that every rank was launched and is still running, that all have the same "
             "WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and that each host reaches that address.",
         )
-    who = f"rank {rank} on {snapshot.hosts[snapshot.host[rank]]}"
+    who = snapshot.who(rank)
     pulse = snapshot.pulses[rank]
     site = wording.at(evidence.site_of(snapshot, rank))
     activity = int(pulse["activity"])

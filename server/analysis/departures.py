@@ -41,7 +41,7 @@ def _dead_rank(case: Case, dead: Column) -> Fault:
     waiting = (waiting | case.fates.victim) & ~dead
     direct = np.flatnonzero(hops == 1)
     how, advice = _manner_of_death(case, first)
-    summary = f"rank {first} on {snapshot.hosts[snapshot.host[first]]} {how}"
+    summary = f"{snapshot.who(first)} {how}"
     if others := [rank for rank in culprits if rank != first]:
         summary += f", and {wording.ranks_phrase(others)} ended early too"
     place = {}

@@ -79,5 +79,10 @@ class Snapshot:
     def world_size(self) -> int:
         return len(self.pulses)
 
+    def who(self, rank: int) -> str:
+        """With its host, which files may not name."""
+        host = self.hosts[self.host[rank]] if self.taken_us[rank] else ""
+        return f"rank {rank} on {host}" if host else f"rank {rank}"
+
     def site(self, site_id: int) -> str | None:
         return self.sites.get(int(site_id))

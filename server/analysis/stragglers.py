@@ -120,7 +120,7 @@ def _straggler(
     collected = rows["collected_us"] / np.maximum(rows["late_us"], 1)
     who = wording.subject(culprits, "keeps", "keep")
     if len(culprits) == 1:
-        who = f"rank {culprits[0]} on {snapshot.hosts[snapshot.host[culprits[0]]]} keeps"
+        who = f"{snapshot.who(culprits[0])} keeps"
     summary = (
         f"{who} arriving about {wording.duration(typical_us[order[0]])} late"
         f"{' in turn' * (bool(in_turn_share) and len(culprits) > 1)}"

@@ -15,6 +15,7 @@ from rankwatch.server.api import (
     docs,
     export,
     history_routes,
+    imports,
     keeping,
     metrics,
     pages,
@@ -105,6 +106,7 @@ def _build_api(store: Store, version: str) -> FastAPI:
     api.include_router(history_routes.router)
     api.include_router(export.router)
     api.include_router(keeping.router)
+    api.include_router(imports.router)
     api.add_api_route(  # for the schema alone: Application hands this path to Ingest itself
         INGEST_PATH,
         lambda: None,

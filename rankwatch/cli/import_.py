@@ -1,0 +1,87 @@
+"""`rankwatch import`: sends the files that a job left to a server, as a job to browse."""
+
+import argparse
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from urllib.parse import quote, urlencode
+
+from rankwatch.cli.analyze import format_import, name_of
+from rankwatch.cli.errors import UserError
+from rankwatch.cli.options import add_setting
+from rankwatch.cli.progress import ProgressBar
+from rankwatch.cli.remote import add_server_options, get_json, not_rankwatch, request_json
+from rankwatch.cli.report import print_text, printable
+from rankwatch.protocol.endpoint import IMPORT_PATH, job_page_url
+from rankwatch.protocol.names import check_job_name
+from rankwatch.server.importers import TooLargeError, UnusableError, find_files
+from rankwatch.server.importers.limits import MAX_UPLOAD_BYTES
+from rankwatch.server.importers.reading import glance_at
+
+_TIMEOUT_S = 3600.0
+_READ_BYTES = 1 << 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder, glob or archive")
+    add_setting(
+        parser,
+        "--job",
+        type=check_job_name,
+        metavar="NAME",
+        help="its name; by default the folder's, or a recording's own",
+    )
+    add_server_options(parser)
+    parser.add_argument("--json", action="store_true", help="print the server's answer")
+
+
+def execute(args: argparse.Namespace) -> int:
+    try:
+        glances = [(path, *glance_at(path)) for _, path in find_files(args.paths)]
+    except (UnusableError, TooLargeError) as error:
+        raise UserError(printable(str(error))) from None
+    sizes = {path: size_bytes for path, _, size_bytes in glances}
+    if sum(sizes.values()) > MAX_UPLOAD_BYTES:
+        raise UserError(f"the files hold more than {MAX_UPLOAD_BYTES >> 30} GB; compress them")
+    get_json(args.server, "/healthz", args.token)  # before a long upload
+    is_recorded = any(format_ == "recording" for _, format_, _ in glances)
+    job = args.job or (None if is_recorded else name_of(args.paths))
+    boundary = secrets.token_hex(16)
+    with ProgressBar("Sending", "The server is reading") as bar:
+        answer = request_json(
+            args.server,
+            IMPORT_PATH + (f"?{urlencode({'job': job})}" if job else ""),
+            args.token,
+            method="POST",
+            body=_form(sizes, boundary, bar),
+            headers={"Content-Type": f"multipart/form-data; boundary={boundary}"},
+            timeout_s=_TIMEOUT_S,
+        )
+    try:
+        text = f"{format_import(answer)}\n\nBrowse it at {job_page_url(args.server, answer['job'])}"
+    except (KeyError, TypeError):
+        raise not_rankwatch(args.server) from None
+    print_text(json.dumps(answer, indent=2) if args.json else text)
+    return 0
+
+
+def _form(sizes: dict[str, int], boundary: str, bar: ProgressBar) -> Iterator[bytes]:
+    done, total = 0, sum(sizes.values())
+    for path, size_bytes in sizes.items():
+        yield (
+            f'--{boundary}\r\nContent-Disposition: form-data; name="files"; '
+            f'filename="{quote(os.fsencode(path))}"\r\n\r\n'
+        ).encode()
+        try:
+            with open(path, "rb") as file:
+                # A pipe has no size, and a log that is still growing is sent as it was.
+                left = size_bytes if os.path.isfile(path) else MAX_UPLOAD_BYTES
+                while chunk := file.read(min(left, _READ_BYTES)):
+                    yield chunk
+                    left -= len(chunk)
+                    bar(done := done + len(chunk), total)
+        except OSError as error:
+            raise UserError(printable(f"cannot read {path}: {error.strerror}")) from None
+        yield b"\r\n"
+    yield f"--{boundary}--\r\n".encode()

@@ -1,0 +1,252 @@
+"""A job as its files tell it: one verdict, one health document, and batches for the store."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from rankwatch.protocol.batch import Batch, Clock, HostState, Origin
+from rankwatch.protocol.blocks import encode_block
+from rankwatch.protocol.facts import Connection, Ending, Fact, RankFact
+from rankwatch.protocol.names import storable
+from rankwatch.protocol.tables import BACKLOG, EVENT, LANE, PULSE
+from rankwatch.protocol.vocabulary import State
+from rankwatch.server.analysis import Verdict
+from rankwatch.server.analysis.postmortem import judge_remains
+from rankwatch.server.analysis.remains import Remains, Testimony, states_by_host
+from rankwatch.server.analysis.wording import join
+from rankwatch.server.importers import limits
+from rankwatch.server.importers.account import Account
+from rankwatch.server.importers.errors import TooLargeError, UnusableError
+from rankwatch.server.importers.reading import Readers
+from rankwatch.server.importers.sources import FileReport, Progress, Sources
+
+_FORMATS = {
+    "recording": "recording",
+    "flight_recorder": "Flight Recorder dump",
+    "log": "log",
+    "profiler_trace": "profiler trace",
+    "ras": "RAS file",
+    "inspector": "Inspector file",
+}
+_NAMED_PROBLEMS = 3
+_MAX_NOTE_CHARS = 4000
+_FACTS_A_BATCH = 5000
+_EVENTS_A_BLOCK = 4000  # so that a short window of the timeline needs few
+_BLOCKS_A_BATCH = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportedJob:
+    name: str
+    world_size: int
+    verdict: Verdict
+    events: int
+    dropped: dict[str, int]
+    started_us: int
+    updated_us: int
+    files: list[FileReport]
+    batches: Callable[[], Iterator[Batch]]
+
+    def health(self) -> dict[str, Any]:
+        """The API's health document, with what became of each file."""
+        findings = [
+            {"id": record.id, "open": record.open, **vars(record.finding)}
+            | {"opened_us": record.opened_us, "closed_us": record.closed_us}
+            for record in self.verdict.records
+        ]
+        return {
+            "job": self.name,
+            "status": self.verdict.status,
+            "world_size": self.world_size,
+            "attempt": 1,
+            "started_us": self.started_us,
+            "updated_us": self.updated_us,
+            "attempts": 1,
+            "note": self.verdict.note,
+            "dropped_events": sum(self.dropped.values()),
+            "dropped_by_reason": self.dropped,
+            "findings": _plain(findings),
+            "events": self.events,
+            "files": [asdict(report) for report in self.files],
+        }
+
+
+def read_job(
+    files: Sequence[tuple[str, str]],
+    scratch_folder: str,
+    *,
+    name: str | None = None,
+    fallback: str = "imported",
+    progress: Progress = lambda done, total: None,
+) -> ImportedJob:
+    """`files` are pairs of a name to show and a path. Raises UnusableError and TooLargeError.
+
+    The job is called `name`, or else what its recording calls it, or else `fallback`.
+    """
+    sources, readers = Sources(files, progress), Readers(scratch_folder)
+    for source in sources:
+        readers.read(source)
+    reports = sources.reports
+    replay = readers.recordings.latest_attempt()
+    if replay and (verdict := replay.judge()):
+        for report in reports:
+            if report.format not in (None, "recording", "archive"):
+                report.format = None
+                report.complain("the recordings beside it say more")
+        notes = [verdict.note] + ["The recording stops before the job's end."] * (not verdict.ended)
+        name = name or replay.origin.job
+        return ImportedJob(
+            name=name,
+            world_size=replay.origin.world_size,
+            verdict=_with_notes(verdict, reports, replay.events, notes),
+            events=replay.events,
+            dropped=replay.dropped,
+            started_us=replay.started_us,
+            updated_us=replay.updated_us,
+            files=reports,
+            batches=lambda: (
+                replace(each, origin=replace(each.origin, job=name)) for each in replay.batches()
+            ),
+        )
+    if not (accounts := readers.accounts(reports)):
+        reasons = " ".join(_problems([report for report in reports if report.problem]))
+        raise UnusableError(f"nothing here can be analysed. {reasons or 'There are no files.'}")
+    if sum(account.count_events() for account in accounts) > limits.MAX_EVENTS:
+        raise TooLargeError(f"the files hold more than {limits.MAX_EVENTS:,} operations")
+    return _judge(accounts, name or fallback, reports)
+
+
+def default_name(paths: Sequence[str]) -> str:
+    """The one file's name, or that of the folder that holds them all."""
+    parts = [path.split("/") for path in paths]
+    common = [names[0] for names in zip(*parts, strict=False) if len(set(names)) == 1]
+    name = "".join(each for each in (common[-1] if common else "") if each.isprintable())
+    return storable(name, 100) if name.strip(".") else "imported"
+
+
+def _judge(accounts: list[Account], name: str, reports: list[FileReport]) -> ImportedJob:
+    """Formats tell of the same operations, so they are judged apart, and share only facts."""
+    for account in accounts:
+        for other in accounts:
+            if other is not account:
+                _borrow(account, other)
+    judged = [
+        (account, remains := account.remains(), judge_remains(remains)) for account in accounts
+    ]
+    account, remains, verdict = min(judged, key=lambda each: _weakness(each[2]))
+    notes = [verdict.note, *account.notes]
+    if others := [each for each in accounts if each is not account]:
+        notes.append(f"The verdict and the events are those of {account.title}.")
+        notes += [note for each in others for note in each.notes if note.startswith("NCCL warned")]
+    for other in others:
+        _borrow_connections(account, other)
+    firsts_us = [int(track.rows[:1]["enqueued_us"][0]) for track in account.tracks]
+    return ImportedJob(
+        name=name,
+        world_size=account.world_size,
+        verdict=_with_notes(verdict, reports, account.count_events(), notes),
+        events=account.count_events(),
+        dropped={},
+        started_us=int(remains.open["enqueued_us"].min(initial=min([remains.end_us, *firsts_us]))),
+        updated_us=remains.end_us,
+        files=reports,
+        batches=lambda: _batches(name, account, remains),
+    )
+
+
+def _weakness(verdict: Verdict) -> tuple[bool, ...]:
+    findings = [record.finding for record in verdict.records]
+    is_bad = verdict.status in ("hung", "failed")
+    return (not (is_bad and findings), not findings, not is_bad, verdict.status == "unknown")
+
+
+def _borrow(account: Account, other: Account) -> None:
+    """Hosts, endings, and who is known to wait although this format has nothing of it."""
+    if not other.has_global_ranks or not account.has_global_ranks:
+        return
+    size = account.world_size
+    for rank, process in other.processes.items():
+        own = account.processes.get(rank)
+        if rank < size and process.host and not (own and own.host):
+            account.processes[rank] = process
+    ended = {fact.rank for fact in account.facts if isinstance(fact, Ending)}
+    account.facts += [
+        fact
+        for fact in other.facts
+        if isinstance(fact, Ending) and fact.rank < size and fact.rank not in ended
+    ]
+    account.waited_us = account.waited_us or other.waited_us
+    for rank in other.timed_out_ranks:
+        if rank < size:
+            account.testimony.setdefault(rank, Testimony.WAITING)
+
+
+def _borrow_connections(account: Account, other: Account) -> None:
+    connections = [fact for fact in other.facts if isinstance(fact, Connection)]
+    if connections and other.world_size <= account.world_size:
+        account.facts += connections
+        account.groups = other.groups | account.groups
+
+
+def _with_notes(
+    verdict: Verdict, reports: list[FileReport], events: int, notes: list[str]
+) -> Verdict:
+    counts = Counter(report.format for report in reports)
+    read = [f"{n:,} {word}{'s' * (n > 1)}" for key, word in _FORMATS.items() if (n := counts[key])]
+    told = [f"Read {join(read)}, with {events:,} operation{'s' * (events != 1)}.", *notes]
+    told += _problems([report for report in reports if report.problem])
+    return replace(verdict, note=storable(" ".join(filter(None, told)), _MAX_NOTE_CHARS))
+
+
+def _problems(reports: list[FileReport]) -> list[str]:
+    """Damage first: it can matter to the verdict, which an unrelated file cannot."""
+    ordered = sorted(reports, key=lambda each: "damaged" not in str(each.problem))
+    told = [
+        f"{'Read part of' if each.format else 'Skipped'} {each.path}: {each.problem}."
+        for each in ordered[:_NAMED_PROBLEMS]
+    ]
+    more = len(reports) - len(told)
+    return told + [f"{more:,} more could not be read in full, or at all."] * bool(more)
+
+
+def _batches(name: str, account: Account, remains: Remains) -> Iterator[Batch]:
+    """Times are epoch times already, so each clock says that there is nothing to add."""
+    clock = Clock(remains.end_us, remains.end_us, remains.end_us)
+    states = states_by_host(remains)
+    nothing = HostState(*(np.zeros(0, dtype) for dtype in (PULSE, LANE, EVENT, BACKLOG)))
+    facts = account.all_facts()
+    by_rank: dict[int, list[Fact]] = {}
+    for fact in facts:
+        by_rank.setdefault(fact.rank if isinstance(fact, RankFact) else -1, []).append(fact)
+    origins = []
+    for index, (host, state) in enumerate(states or [("", nothing)]):
+        origins.append(Origin(name, f"files-{index}", host, account.world_size))
+        # A rank's facts go with its host's stream, which is where readers look up the host.
+        own = [fact for rank in state.pulses["rank"].tolist() for fact in by_rank.pop(rank, [])]
+        yield Batch(origins[-1], clock, state, own)
+    shared = [fact for left in by_rank.values() for fact in left]
+    for start in range(0, len(shared), _FACTS_A_BATCH):
+        yield Batch(origins[0], clock, nothing, shared[start : start + _FACTS_A_BATCH])
+    number = 0
+    # As from an agent, an operation that failed is both in the state and among the events.
+    failed = remains.open.compress(remains.open["state"] == State.FAILED)
+    for events in chain(account.chunks(), [failed]):
+        events = events.take(np.argsort(events["enqueued_us"], kind="stable"))
+        blocks = [
+            (number := number + 1, encode_block(events[start : start + _EVENTS_A_BLOCK]))
+            for start in range(0, len(events), _EVENTS_A_BLOCK)
+        ]
+        for start in range(0, len(blocks), _BLOCKS_A_BATCH):
+            yield Batch(origins[0], clock, nothing, blocks=blocks[start : start + _BLOCKS_A_BATCH])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value

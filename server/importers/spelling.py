@@ -1,0 +1,76 @@
+"""The many spellings of operations and data types, and call sites from stacks."""
+
+import re
+from functools import lru_cache
+
+from rankwatch.protocol.names import storable
+from rankwatch.protocol.vocabulary import Dtype, Op
+
+# Longer names first, since a name is looked for inside the text.
+_OPS = {
+    "barrier": Op.BARRIER,
+    "allreduce": Op.ALL_REDUCE,
+    "allgather": Op.ALL_GATHER,
+    "reducescatter": Op.REDUCE_SCATTER,
+    "alltoall": Op.ALL_TO_ALL,
+    "broadcast": Op.BROADCAST,
+    "reduce": Op.REDUCE,
+    "gather": Op.GATHER,
+    "scatter": Op.SCATTER,
+    "sendrecv": Op.OTHER,
+    "send": Op.SEND,
+    "recv": Op.RECV,
+}
+_DTYPES = {dtype.word.replace("_", ""): dtype for dtype in Dtype} | {
+    "float": Dtype.FLOAT32,
+    "double": Dtype.FLOAT64,
+    "half": Dtype.FLOAT16,
+    "long": Dtype.INT64,
+    "longint": Dtype.INT64,
+    "int": Dtype.INT32,
+    "short": Dtype.INT16,
+    "shortint": Dtype.INT16,
+    "char": Dtype.INT8,
+    "signedchar": Dtype.INT8,
+    "byte": Dtype.UINT8,
+    "unsignedchar": Dtype.UINT8,
+    "complexfloat": Dtype.COMPLEX64,
+    "complexdouble": Dtype.COMPLEX128,
+}
+_PLUMBING = re.compile(r"(^|/)torch/|^<|^\?\?|/lib/python[\d.]+/(?!(site|dist)-packages/)")
+_LIBRARY = re.compile(r"/(site|dist)-packages/")
+PLUMBING, LIBRARY, USER = range(3)
+
+
+def _squeeze(text: str) -> str:
+    return re.sub(r"[\W_]", "", text[:200].lower())
+
+
+@lru_cache(4096)
+def op_of(name: str) -> Op:
+    """For `nccl:_all_gather_base`, `ALLREDUCE`, `ReduceScatter` and the like."""
+    squeezed = _squeeze(name)
+    return next((op for word, op in _OPS.items() if word in squeezed), Op.OTHER)
+
+
+@lru_cache(4096)
+def dtype_of(name: str) -> Dtype:
+    return _DTYPES.get(_squeeze(name.removeprefix("c10::")), Dtype.OTHER) if name else Dtype.NONE
+
+
+def width_of(dtype: int) -> int:
+    """Bytes an element, or 0 if unknown."""
+    bits = re.search(r"\d+", Dtype(dtype).word)
+    return int(bits[0]) // 8 if bits else int(dtype == Dtype.BOOL)
+
+
+@lru_cache(65536)
+def owner_of(path: str) -> int:
+    """Whose code a file is. A site is the nearest frame of the highest owner present."""
+    if _PLUMBING.search(path) or not path.endswith(".py"):
+        return PLUMBING
+    return LIBRARY if _LIBRARY.search(path) else USER
+
+
+def site_text(path: str, line: int | str, function: str) -> str:
+    return storable(f"{path.rpartition('/')[2]}:{line} in {function}", 300)
