@@ -18,6 +18,7 @@ dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 issued = {}
 result = {"issued": issued}
+OLD_TORCH = torch.__version__ < "2.10"  # hides reductions, and has no collectives on fake tensors
 
 
 def section(name, ranks=None):
@@ -33,6 +34,8 @@ def section(name, ranks=None):
         row = {"op": op, "count": count, "site": site, "state": "completed", **fields}
         if count:
             row |= {"dtype": dtype, "bytes": count * getattr(torch, dtype).itemsize}
+        if OLD_TORCH:
+            row["reduction"] = None
         rows.append(row)
 
     return group, expect
@@ -145,8 +148,9 @@ def modes():
         g.allreduce([tensor]).wait()
         expect("all_reduce", 3)
     values["function_mode"] = spy.seen
-    with FakeTensorMode():  # moves nothing, so there is no event
-        dist.all_reduce(torch.ones(3), group=g)
+    if not OLD_TORCH:
+        with FakeTensorMode():  # moves nothing, so there is no event
+            dist.all_reduce(torch.ones(3), group=g)
 
 
 def errors():
