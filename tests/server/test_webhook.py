@@ -194,27 +194,38 @@ def test_in_slack_a_jobs_text_stays_text_and_fits(sqlite, receiver):
     )
 
 
-def test_a_real_server_tells_a_stall_once_across_a_crash(tmp_path, receiver):
+def test_two_real_servers_tell_a_stall_once_across_a_crash(tmp_path, postgres, receiver):
     host, since_us = Host("train"), monotonic_us()
 
-    def report(*, hung):
+    def report(server, *, hung):
         lanes = [lane(0, 1, 0), lane(1, 0, 0)] if hung else [lane(0, 1, 1), lane(1, 1, 1)]
         host.send(server, lanes=lanes, open=[open_event(0, 1, since_us)] * hung)
+        return server.request("GET", "/metrics").text.splitlines()
 
-    def is_sent(events, *, hung):
-        report(hung=hung)
-        metrics = server.request("GET", "/metrics").text
-        return receiver.events() == events and "rankwatch_webhook_waiting 0.0" in metrics
+    def is_sent(events, server, *, hung):
+        was_taken = receiver.events() == events  # first, so that the scrape is of a later moment
+        return "rankwatch_webhook_waiting 0.0" in report(server, hung=hung) and was_taken
 
     receiver.statuses = [500]
-    with ServerProcess(tmp_path, "--hang-after", "0.5", "--webhook", receiver.url) as server:
-        wait_until(lambda: is_sent(["opened"], hung=True))
-        server.stop(signal.SIGKILL)
-        server.start()
-        report(hung=True)
-        wait_until(lambda: is_sent(["opened", "closed"], hung=False))
-        (finding,) = server.health("train")["findings"]
+    flags = ("--db", postgres.new_database(), "--hang-after", "0.5", "--webhook", receiver.url)
+    with ServerProcess(tmp_path / "a", *flags) as a, ServerProcess(tmp_path / "b", *flags) as b:
+        wait_until(lambda: is_sent(["opened"], a, hung=True))
+        judge, other = (a, b) if "rankwatch_monitor_jobs 1.0" in report(a, hung=True) else (b, a)
+        judge.stop(signal.SIGKILL)
+        wait_until(lambda: "rankwatch_monitor_jobs 1.0" in report(other, hung=True))
+        wait_until(lambda: is_sent(["opened", "closed"], other, hung=False))
+        (finding,) = other.health("train")["findings"]
     assert receiver.events() == ["opened", "closed"]
     assert receiver.taken[1]["finding"] == finding
     assert (finding["kind"], finding["culprits"]) == ("stall", [1])
-    assert "s3cret" not in server.log
+    assert "s3cret" not in a.log + b.log
+
+
+def test_a_notice_outlives_its_server_and_is_sent_before_the_next_one_stops(sqlite, receiver):
+    notifier_of(sqlite, receiver)
+    save(sqlite, OPEN)
+    with closing(Store.open(sqlite.database.name)) as restarted:
+        notifier = Notifier(restarted, Webhook(receiver.url), "")
+        notifier.start()
+        notifier.stop()
+    assert receiver.events() == ["opened"]
