@@ -19,7 +19,8 @@ from rankwatch.server.handoff import Stretch
 from rankwatch.server.hearing import Hearing
 from rankwatch.server.store import Receipt, Store, UnavailableError
 
-_GATHER_S = 0.05  # under load, from one transaction's start to the next
+_LONE_PARCELS_A_WAIT = 32
+_GATHER_S = 0.1  # under load, from one transaction's start to the next
 _MAX_GROUP_BATCHES = 512
 _MAX_GROUP_BYTES = 24 << 20  # expanded
 _MAX_WAIT_S = 10.0  # by then its agent has given up, and will send it again
@@ -71,19 +72,21 @@ class Intake(Generic[Reply]):
         self._thread.join()
 
     def _run(self) -> None:
+        lone_parcels = 0
         while not self._closing:
             self._has_work.clear()
             if not self._queue:
                 if not self._closing:
                     self._has_work.wait()
                 continue
-            began_s = time.monotonic()
+            began_s, waiting = time.monotonic(), len(self._queue)
             with self._hearing.storing(self._queue[0].queued_s):
                 parcels, batches = self._unpack_some()
                 self._store_safely(batches)
-            is_busy = bool(self._queue)  # asked first, so that a lone agent never has to wait
             self._answer(parcels)
-            if is_busy:
+            # Waiting for more pays when many hosts report, and would only slow a lone sender.
+            lone_parcels = lone_parcels + 1 if len(parcels) == 1 else 0
+            if len(parcels) >= waiting and lone_parcels % _LONE_PARCELS_A_WAIT == 0:
                 time.sleep(max(0.0, began_s + _GATHER_S - time.monotonic()))
 
     def _unpack_some(self) -> tuple[list[Parcel[Reply]], list[tuple[Parcel[Reply], Unpacked]]]:
