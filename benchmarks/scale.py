@@ -17,6 +17,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -37,9 +38,9 @@ from rankwatch.server.store.schema import blocks, metadata
 HANG_AFTER_S = 10
 WARM_UP_S = 5  # all hosts connect and introduce themselves; the rate is taken after that
 BASELINE_BLOCKS = 64
-HEALTH_PERIOD_S = 0.1
+HEALTH_PERIOD_S = 0.2
 VIEW_PERIOD_S = 2.0  # as an open dashboard
-VIEWS = ("ranks", "timeline", "events")
+VIEWS = ("hosts", "timeline")
 
 
 @dataclass
@@ -61,28 +62,42 @@ class Plan:
 @dataclass
 class Seen:
     health_s: list[float] = field(default_factory=list)
+    view_s: list[float] = field(default_factory=list)
     # By job: when each finding was first seen.
     findings: dict[str, dict[tuple[str, tuple[int, ...]], float]] = field(default_factory=dict)
 
 
 def read(url: str, jobs: list[str], pipe: Connection) -> None:
     """Runs in a process of its own, so that the generator does not delay it."""
-    seen, viewed_s = Seen(findings={job: {} for job in jobs}), time.monotonic()
-    with httpx.Client(base_url=f"{url}/api/v1/jobs/", timeout=60, trust_env=False) as http:
-        while not pipe.poll(HEALTH_PERIOD_S):
-            for job in jobs:
+    seen, is_over = Seen(findings={job: {} for job in jobs}), threading.Event()
+    http = httpx.Client(base_url=f"{url}/api/v1/jobs/", timeout=60, trust_env=False)
+
+    def view() -> None:
+        while not is_over.wait(VIEW_PERIOD_S):
+            for name in VIEWS:
                 began_s = time.monotonic()
-                response = http.get(f"{job}/health")
-                if response.status_code != 404:
-                    seen.health_s.append(time.monotonic() - began_s)
-                    for each in response.raise_for_status().json()["findings"]:
-                        said = (each["kind"], tuple(each["culprits"]))
-                        seen.findings[job].setdefault(said, time.monotonic())
-            if seen.health_s and time.monotonic() - viewed_s >= VIEW_PERIOD_S:
-                viewed_s = time.monotonic()
-                for view in VIEWS:
-                    http.get(f"{jobs[0]}/{view}").raise_for_status()
+                http.get(f"{jobs[0]}/{name}").raise_for_status()
+                seen.view_s.append(time.monotonic() - began_s)
+
+    with http, ThreadPoolExecutor(1) as pool:
+        viewer = pool.submit(view)
+        try:
+            while not pipe.poll(HEALTH_PERIOD_S):
+                for job in jobs:
+                    ask_health(http, job, seen)
+        finally:
+            is_over.set()
+        viewer.result()
     pipe.send(seen)
+
+
+def ask_health(http: httpx.Client, job: str, seen: Seen) -> None:
+    began_s = time.monotonic()
+    response = http.get(f"{job}/health")
+    if response.status_code != 404:  # it has yet to report
+        seen.health_s.append(time.monotonic() - began_s)
+        for each in response.raise_for_status().json()["findings"]:
+            seen.findings[job].setdefault((each["kind"], tuple(each["culprits"])), time.monotonic())
 
 
 @contextmanager
@@ -157,7 +172,7 @@ def measure(plan: Plan, location: str) -> None:
         "a row an event\n"
         f"  peak memory {peak_mb:.0f} MB; health p99 {1e3 * np.quantile(seen.health_s, 0.99):.0f} "
         f"ms of {len(seen.health_s)}; acknowledgement p99 {np.quantile(sent.delays_s, 0.99):.2f} "
-        f"s, {sent.retries} retries",
+        f"s, {sent.retries} retries; views took {np.median(seen.view_s):.2f} s at the median",
         flush=True,
     )
     print(

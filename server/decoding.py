@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch.protocol.batch import HostState, decode_state, join_states
 from rankwatch.protocol.blocks import decode_block, decode_blocks
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.tables import EVENT_TIMES, Column, Table, shift_times
+from rankwatch.protocol.tables import EVENT, EVENT_TIMES, Column, Table, concatenate, shift_times
 from rankwatch.protocol.vocabulary import (
     FIRST_POINT_TO_POINT,
     Activity,
@@ -74,22 +74,28 @@ def state_of(stream: Stream) -> HostState:
     )
 
 
-def judgeable_states(streams: Sequence[Stream]) -> list[HostState]:
-    """Their states, with no unknown code. Few have one, so that is first asked of all at once."""
+def states_of(streams: Sequence[Stream]) -> list[HostState]:
+    """The same for many streams, but not writable. Few states have an unknown code, so that is
+    first asked of all at once."""
     states = [decode_state(stream.state) for stream in streams]
     whole = join_states(states)
     columns = [(whole.open[name], table) for name, table in _EVENT_CODES.items()]
-    columns += [(whole.open["op"], _OPS), (whole.pulses["activity"], _ACTIVITIES)]
+    columns.append((whole.pulses["activity"], _ACTIVITIES))
     if (
         all(np.array_equal(table.take(codes), codes) for codes, table in columns)
         and (whole.lanes["kind"] <= max(LaneKind)).all()
         and np.isin(whole.backlog["kind"], list(Held)).all()
     ):
         return states
-    return [
-        replace(state, open=judgeable(Events.of(state.open)).table())
-        for state in map(state_of, streams)
-    ]
+    return [state_of(stream) for stream in streams]
+
+
+def judgeable_states(streams: Sequence[Stream]) -> list[HostState]:
+    states = states_of(streams)
+    events = concatenate([state.open for state in states], EVENT)
+    if np.array_equal(known_ops(events), events["op"]):
+        return states
+    return [replace(state, open=judgeable(Events.of(state.open)).table()) for state in states]
 
 
 def judgeable(events: Events) -> Events:

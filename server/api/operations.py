@@ -26,7 +26,7 @@ from rankwatch.protocol.vocabulary import (
     State,
 )
 from rankwatch.server.api import schemas
-from rankwatch.server.decoding import op_word, state_of
+from rankwatch.server.decoding import op_word, states_of
 from rankwatch.server.store import Job, Reader, Stream
 
 Row = dict[str, int]
@@ -94,7 +94,8 @@ def rows_of(events: Table) -> Iterator[Row]:
 
 def read_open(reader: Reader, job: Job) -> tuple[Table, Column]:
     """The open operations on the server's clock, oldest first, and when each was last seen."""
-    return open_in([(stream, state_of(stream)) for stream in reader.streams(job.id)])
+    streams = reader.streams(job.id)
+    return open_in(list(zip(streams, states_of(streams), strict=True)))
 
 
 def open_in(hosts: Sequence[tuple[Stream, HostState]]) -> tuple[Table, Column]:

@@ -10,7 +10,7 @@ from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api import schemas
 from rankwatch.server.api.parameters import Paging
-from rankwatch.server.decoding import state_of
+from rankwatch.server.decoding import states_of
 from rankwatch.server.store import Job, Reader, Stream
 
 _ACTIVITIES = {activity.value: activity.word for activity in Activity}
@@ -31,8 +31,8 @@ class Presence:
 
 def read_presences(reader: Reader, job: Job) -> dict[int, Presence]:
     presences: dict[int, Presence] = {}
-    for stream in reader.streams(job.id):
-        state = state_of(stream)
+    streams = reader.streams(job.id)
+    for stream, state in zip(streams, states_of(streams), strict=True):
         columns = (state.pulses[name].tolist() for name in _PULSE_FIELDS)
         for rank, joined, activity, step, operations in zip(*columns, strict=True):
             if joined or rank not in presences:
