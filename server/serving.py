@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ from rankwatch.server.store import Store
 
 _IDLE_S = 2.0
 _MAX_OPEN_FILES = 65536
+_SWITCH_INTERVAL_S = 0.001  # a request takes the GIL back dozens of times, and waits each time
 _MALLOC_OPTIONS = {-1: 128 << 20, -3: 32 << 20, -8: 1}  # trim and mmap thresholds, arenas
 _TALLIES: Sequence[OpenTally] = (Rollups,)
 
@@ -56,6 +58,7 @@ def serve(
     logging.basicConfig(format="rankwatch: %(message)s", level=logging.WARNING)
     _allow_many_connections()
     _keep_freed_memory()
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     hearing = Hearing()
     monitor = Monitor(store, limits, hearing, _TALLIES)
     app = Application(store, hearing, limits, access, version, retention)

@@ -47,14 +47,15 @@ class Reader:
 
     def streams(self, job_id: int, after: int = 0) -> list[Stream]:
         query = _STREAMS.where(streams.c.job_id == job_id, streams.c.position > after)
-        return [Stream(*row) for row in self._connection.execute(query.order_by(streams.c.stream))]
+        rows = self._connection.execute(query.order_by(streams.c.stream)).all()
+        return [Stream(*row) for row in rows]
 
     def dropped(self, job_id: int) -> dict[str, int]:
         """Lost events by reason, without the reasons that lost none."""
         total: Counter[str] = Counter()
-        query = sa.select(streams.c.dropped).where(streams.c.job_id == job_id)
-        for text in self._connection.scalars(query):
-            total.update(msgspec.json.decode(text))
+        query = sa.select(streams.c.dropped, sa.func.count()).where(streams.c.job_id == job_id)
+        for text, hosts in self._connection.execute(query.group_by(streams.c.dropped)):
+            total.update({key: hosts * each for key, each in msgspec.json.decode(text).items()})
         return dict(+total)
 
     def facts(self, job_id: int, after: int = 0) -> list[StoredFact[Fact]]:
