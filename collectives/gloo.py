@@ -78,7 +78,7 @@ class GlooBackend:
             worker.stop(0)
 
 
-class _Addresses(dist.Store):
+class _Addresses(_c10d.Store):  # type: ignore[misc]
     """Our store, as far as Gloo uses one to connect."""
 
     def __init__(self, store: Store, prefix: str, timeout_s: float) -> None:
@@ -98,7 +98,7 @@ class _Addresses(dist.Store):
 
 
 class GlooLink:
-    def __init__(self, group: Any, rank: int, size: int, addresses: dist.Store) -> None:
+    def __init__(self, group: Any, rank: int, size: int, addresses: object) -> None:
         self._group = group
         self._rank = rank
         self._size = size

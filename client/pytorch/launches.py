@@ -88,7 +88,7 @@ class Launches:
                 task = tracer.begin(line, stream(), self._recorder, [operation])
             except CudaError:  # PyTorch's own call will say what is wrong, if anything is
                 return
-            launch = task and Launch(task, weakref.ref(process_group), stream, tracer)
+            launch = Launch(task, weakref.ref(process_group), stream, tracer) if task else None
             if is_batched:
                 self._batches[operation.group] = launch
         if launch:

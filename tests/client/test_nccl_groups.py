@@ -8,7 +8,7 @@ from tests.support.stage import Stage
 
 PLAYS = [
     "healthy:2", "ddp:2", "frees_tensors:1", "captured:2", "withheld:2", "frozen_device:2",
-    "stalled_pipeline:3", "aborted:2", "asynchronous_error:2",
+    "stalled_pipeline:3", "aborted:2", "asynchronous_error:2", "turned_off:1",
 ]  # fmt: skip
 
 
@@ -90,3 +90,7 @@ def test_an_aborted_or_failed_collective_is_not_taken_for_completed(stage, play)
     assert not stage.result(play, 0)  # we aborted nothing
     stage.health(play, lambda health: True)
     wait_until(lambda: states(stage, play, 0) == ["completed", "failed"])
+
+
+def test_without_the_trace_the_state_is_unknown(stage):
+    assert [event["state"] for event in stage.finished("turned_off:1")] == ["unknown"]

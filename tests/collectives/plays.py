@@ -165,5 +165,13 @@ def captured(rank):
         return comm.all_reduce(array).item()
 
 
+def no_gpu(rank):
+    from rankwatch.collectives import cupy_arrays, nccl
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    nccl.CupyArrays = cupy_arrays.CupyArrays
+    collectives.init("nccl")
+
+
 if __name__ == "__main__":
     perform(globals())

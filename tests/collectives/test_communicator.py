@@ -24,7 +24,7 @@ PLAYS = {
         "other_reduction:3",
         "dropped_handles:1",
     ],
-    "nccl": [*ON_BOTH, "asynchronous_error:2", "broken_device:2", "captured:2"],
+    "nccl": [*ON_BOTH, "asynchronous_error:2", "broken_device:2", "captured:2", "no_gpu:1"],
 }
 
 
@@ -187,6 +187,12 @@ def test_a_captured_collective_replays_and_its_state_is_unknown(nccl):
     events = nccl.finished("captured:2")
     assert nccl.results("captured:2") == [16.0, 16.0]
     assert columns(events, 0, "state") == [("completed",), ("unknown",), ("completed",)]
+
+
+def test_a_machine_without_a_gpu_is_told_so(nccl):
+    assert nccl.result("no_gpu:1", 0).startswith(
+        "CollectiveError: the nccl backend finds no usable"
+    )
 
 
 def test_init_names_what_is_wrong():

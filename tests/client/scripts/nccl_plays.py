@@ -1,5 +1,6 @@
 """The ranks of test_nccl_groups.py, on the backend that behaves as NCCL does."""
 
+import os
 import time
 import weakref
 
@@ -144,6 +145,11 @@ def asynchronous_error(rank):
         settle()
         return gpu.aborts()
     return sleep_for_ever()
+
+
+def turned_off(rank):
+    os.environ["RANKWATCH_GPU_TRACE"] = "off"
+    connected()
 
 
 if __name__ == "__main__":
