@@ -1,6 +1,7 @@
 """What the CPU barrier's functions and a carrier share: a process's one line to the other ranks."""
 
 import functools
+import itertools
 
 from rankwatch.collectives.meetings import Meetings
 from rankwatch.collectives.placement import Placement
@@ -20,7 +21,10 @@ class Context:
         self._reporter = _reporter_of_all_attempts(placement, name)
         with self._reporter.timing(Op.RENDEZVOUS):
             self.store = Store(placement, timeout_s, "cpu_barrier")
-        self.barrier = Meetings(self.store, name, list(range(placement.world_size)), self._reporter)
+        # Names in the store begin anew, since a rank may be a fresh process among survivors.
+        everyone = list(range(placement.world_size))
+        self.barrier = Meetings(self.store, "cpu_barrier", everyone, self._reporter)
+        self.carrier_keys = (f"carrier {number}" for number in itertools.count())
         Context._opened += 1
         Context.current = self
 

@@ -43,7 +43,7 @@ class Carrier:
         context = shared or Context(place, self._timeout_s)
         self.rank, self.world_size = place.rank, place.world_size
         self._own_context = None if shared else context
-        self._store = context.store
+        self._store, self._key = context.store, next(context.carrier_keys)
         self._plan = [turn for turn in plan if turn.node.is_on(self.rank)]
         self._running = deque(node for node in upstream_first(graph) if node.is_on(self.rank))
         self._taken: defaultdict[Edge, list[Any]] = defaultdict(list)
@@ -60,8 +60,8 @@ class Carrier:
         self._name = numbered("carrier", number)
         everyone = list(range(self.world_size))
         self._reporter = Reporter(place, self._name, everyone, "tcp", 0.0)
-        self._barrier = Meetings(self._store, self._name, everyone, self._reporter)
-        wires = wiring.connect(graph, self._store, self._name, self._barrier, self._timeout_s)
+        self._barrier = Meetings(self._store, self._key, everyone, self._reporter)
+        wires = wiring.connect(graph, self._store, self._key, self._barrier, self._timeout_s)
         try:
             for edge, connection, peer in wires:
                 ends = sorted([self.rank, peer])
@@ -171,7 +171,7 @@ class Carrier:
         self._stopped = True
         if not isinstance(error, BarrierTimeout):  # the others are about to get their own
             reason = f"failed with {type(error).__name__}: {error}" if error else "has stopped"
-            self._store.cancel(self._name, f"the carrier of rank {self.rank} {reason}")
+            self._store.cancel(self._key, f"the carrier of rank {self.rank} {reason}")
         self._barrier.close()
         with self._reporter.timing(Op.DESTROY_GROUP):
             for link in self._links.values():

@@ -180,6 +180,22 @@ def timeouts(rank):
     return {"messages": messages, "made": len(made)}
 
 
+def newcomer(rank):
+    """Only rank 0 has used a barrier and a carrier before. It runs unwatched."""
+    del os.environ["RANKWATCH_SERVER"]
+    graph = Graph()
+    graph.source("in", same, micro_steps=2)
+    graph.sink("out", same)
+    graph.connect("in", "out")
+    for world_size in (1, 2)[rank:]:
+        cpu_barrier.init(world_size=world_size, timeout=60)
+        cpu_barrier.barrier()
+        with Carrier(graph, timeout=60) as carrier:
+            results = carrier.run()
+        cpu_barrier.release()
+    return results
+
+
 def main():
     prefix = os.environ["RANKWATCH_JOB"]
     jobs = [argument.split(":") for argument in sys.argv[1:]]

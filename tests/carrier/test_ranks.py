@@ -21,6 +21,7 @@ SIZES = {
     "failing_stage": 3,
     "killed_stage": 3,
     "timeouts": 2,
+    "newcomer": 2,
 }
 
 
@@ -74,6 +75,10 @@ def test_nobody_passes_either_form_before_the_last_has_come(scenario):
 def test_release_frees_everything_and_init_works_again(scenario):
     for result in scenario("both_forms").results():
         assert result["held"] == [[0, 2]] * 3  # the main thread, and the recorder's
+
+
+def test_a_fresh_process_meets_one_that_sets_up_again(scenario):
+    assert scenario("newcomer").results() == [{"out": [0, 1]}] * 2
 
 
 def test_barriers_and_their_set_up_are_recorded(scenario, server):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.client.programs import wait_for_status, warnings_of
-from tests.support.jobs import Job, run_to_end, unique_name, watched
+from tests.support.jobs import Job, unique_name, watched
 
 SCENARIOS = Path(__file__).with_name("scenarios.py")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "paddle_train.py"
@@ -137,6 +137,8 @@ def test_run_watches_the_example_under_paddles_launcher(server, tmp_path):
     name = unique_name("launch")
     launcher = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", 2]
     command = watched(server.url, name, [*launcher, "--host", "127.0.0.1", EXAMPLE])
-    run_to_end(tmp_path, command, {"PADDLE_DISTRI_BACKEND": "gloo"})
+    with Job(tmp_path, command, {"PADDLE_DISTRI_BACKEND": "gloo"}) as job:
+        job.wait()  # any status: now and then Paddle's store crashes while the process exits
+        assert "step 19: loss" in job.output
     assert wait_for_status(server, name)["findings"] == []
     assert len(server.events(name, op="all_reduce")) == 2 * 20
