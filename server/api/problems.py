@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from rankwatch.protocol.names import storable
@@ -28,6 +29,14 @@ def unavailable(error: UnavailableError) -> Response:
 
 
 def add_handlers(app: FastAPI) -> None:
+    @app.exception_handler(HTTPException)
+    async def refused(request: Request, error: HTTPException) -> Response:
+        headers = dict(error.headers or {})
+        # A job's name may hold slashes, so the route that deletes one fits any mistyped path.
+        if request.method == "GET" and headers.get("Allow") == "DELETE":
+            return problem(404, "there is nothing to read at this path; /docs lists the routes")
+        return problem(error.status_code, str(error.detail), headers)
+
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         return problem(422, "; ".join(f"{e['loc'][-1]}: {e['msg']}" for e in error.errors()))

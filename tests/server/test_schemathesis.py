@@ -24,11 +24,11 @@ CONFIG = """
 [dictionaries]
 jobs = { values = ["hung", "hung", "empty"] }
 doomed = { values = ["doomed"] }
-small = { values = [1, 1, 0, 2, 3] }
+small = { values = [1, 1, 1, 1, 2, 3] }
 groups = { values = ["0"] }
 words = { values = ["", "all_reduce"] }
 ranks = { values = ["", "0", "1-3"] }
-cursors = { values = ["", "0", "1", "1-1", "open-0"] }
+cursors = { values = ["", "", "", "", "", "1", "1-1"] }
 
 [parameters]
 "path.job" = { dictionary = "jobs", probability = 0.9 }
@@ -70,6 +70,11 @@ def report_jobs(server):
 
     host.send(server, events)
     wait_until(is_hung)
+
+
+@pytest.mark.parametrize("path", ["a/helth", "a/ranks/-1", "a"])
+def test_a_mistyped_path_is_not_found(server, path):
+    assert server.request("GET", f"/api/v1/jobs/{path}").status_code == 404
 
 
 @pytest.mark.parametrize("location", ["postgresql"] + ["sqlite"] * bool(SECONDS), indirect=True)
