@@ -99,15 +99,15 @@ class Inquest:
         groups, finished = snapshot.groups, snapshot.frontier.finished
         rows = np.flatnonzero(candidates & self._collective)
         group, seq = groups.slot_group[snapshot.open_slot[rows]], snapshot.open["seq"][rows]
-        furthest = greatest_by(groups.slot_group, finished, len(groups.sizes))[group]
-        at_furthest = (
-            finished
-            == greatest_by(groups.slot_group, finished, len(groups.sizes))[groups.slot_group]
-        )
+        by_group = greatest_by(groups.slot_group, finished, len(groups.sizes))
+        furthest, at_furthest = by_group[group], finished == by_group[groups.slot_group]
         done = np.bincount(groups.slot_group, at_furthest, len(groups.sizes))[group]
         holding = np.bincount(group, seq == furthest, len(groups.sizes))[group]
         # Peers that finished a later one too prove that the link is not what holds it.
-        lags = (seq < furthest) | ((seq == furthest) & (holding <= done))
+        lags = seq < furthest
+        # On a host, what looks like their finishing it may have been their giving up.
+        on_device = snapshot.open["flags"][rows] & Flag.DEVICE != 0
+        lags |= (seq == furthest) & (holding <= done) & on_device
         return mask_of(rows[lags], len(self._row))
 
     def _never_started(self) -> Column:
@@ -151,7 +151,9 @@ class Inquest:
     def _idle(self, culprits: Column) -> Fault:
         snapshot, last = self._snapshot, self._remains.last
         summary = f"{self._who(culprits)} stopped communicating"
-        calls = last.compress(last["rank"] == np.argmax(culprits))
+        calls = last.compress(
+            (last["rank"] == np.argmax(culprits)) & (last["state"] != State.FAILED)
+        )
         if culprits.sum() == 1 and len(calls):
             group = snapshot.groups.name(int(snapshot.groups.index_of(calls["group"])[0]))
             summary += f" after {wording.operation(calls[0], group)}"

@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import LaneFlag, LaneKind, State
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed
+from rankwatch.server.analysis.arrays import greatest_by, listed
 from rankwatch.server.analysis.case import Case, Fault
 from rankwatch.server.analysis.departures import find_departures
 from rankwatch.server.analysis.entry_times import EntryTimes
@@ -16,7 +16,7 @@ from rankwatch.server.analysis.findings import Finding, Record, Status, Verdict
 from rankwatch.server.analysis.inquest import Inquest
 from rankwatch.server.analysis.lateness import SYMMETRIC_OPS
 from rankwatch.server.analysis.mismatches import find_mismatches
-from rankwatch.server.analysis.remains import Remains, Testimony, snapshot_of, view
+from rankwatch.server.analysis.remains import RUN_AHEAD, Remains, Testimony, snapshot_of, view
 from rankwatch.server.analysis.stragglers import find_stragglers
 
 
@@ -71,6 +71,10 @@ def _outdated(remains: Remains, passed: dict[int, int]) -> Column:
     """The ranks that must have gone on after their files were written."""
     lanes = remains.lanes.compress(remains.lanes["kind"] == LaneKind.COLLECTIVE)
     needed = np.array([passed.get(group, 0) for group in lanes["group"].tolist()], np.int64)
+    # Where someone waits, a count far beyond what a member entered says the same.
+    groups, group = np.unique(lanes["group"], return_inverse=True)
+    furthest = greatest_by(group, lanes["finished"], len(groups))[group] - RUN_AHEAD
+    needed = np.maximum(needed, furthest * np.isin(lanes["group"], remains.open["group"]))
     outdated = np.zeros(remains.world_size, bool)
     outdated[lanes["rank"][lanes["entered"] < needed]] = True
     return outdated
@@ -120,7 +124,9 @@ def _without_clock(remains: Remains, finding: Finding) -> Finding:
         proof["stuck_s"] = remains.waited_us // 1_000_000 or None
     unknown = {"alive": "state not recorded", "never reported": "left no evidence"}
     proof["ranks"] = [
-        rank | {"host": rank["host"] or None, "state": unknown.get(rank["state"], rank["state"])}
+        rank
+        | {"host": rank["host"] or None, "pid": rank["pid"] or None}
+        | {"state": unknown.get(rank["state"], rank["state"])}
         for rank in proof.get("ranks", [])
     ]
     return replace(finding, evidence=proof)

@@ -19,6 +19,7 @@ from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.analysis.judge import Judge
 from rankwatch.server.analysis.snapshot import Snapshot
 
+RUN_AHEAD = 16  # collectives that a root can finish before its peers enter them
 _LONG_AFTER_US = 86_400_000_000
 
 

@@ -8,19 +8,16 @@ import numpy as np
 from rankwatch.protocol.facts import Process
 from rankwatch.protocol.names import storable
 from rankwatch.protocol.tables import Table
-from rankwatch.protocol.vocabulary import NO_PEER, Op, State
-from rankwatch.server.analysis.remains import Testimony
+from rankwatch.protocol.vocabulary import NO_PEER, State
+from rankwatch.server.analysis.remains import RUN_AHEAD, Testimony
 from rankwatch.server.analysis.wording import ranks_phrase
 from rankwatch.server.importers.account import Account, Calls
 from rankwatch.server.importers.errors import UnusableError
 from rankwatch.server.importers.flight_recorder import Dump, DumpReader, Part
+from rankwatch.server.importers.gloo_failures import mark_failures
 from rankwatch.server.importers.numbering import choose_rule, pattern_of
+from rankwatch.server.importers.roster import DEFAULT_GROUP, Roster
 from rankwatch.server.importers.sources import FileReport, Source
-
-_DEFAULT_GROUP = "0"
-_RUN_AHEAD = 16  # collectives that a root can finish before its peers enter them
-_BLOCKING_FAILURES = 2  # the call that failed, and one more from an error handler
-_QUEUED_FAILURES = 256  # DDP's buckets are all queued before the first of them fails
 
 
 class Dumps:
@@ -98,7 +95,7 @@ def _lists(dumps: list[Dump]) -> list[tuple[int, ...]]:
 
 def _later(one: Dump, other: Dump) -> Dump:
     """Of two dumps of one process: the later one has the earlier one's last entry."""
-    older, newer = sorted((one, other), key=lambda dump: (dump.last_us, -_count_open(dump)))
+    older, newer = sorted((one, other), key=lambda dump: (dump.last_us, -dump.count_open()))
     overlap = older.status == newer.status
     if older.parts:
         last_us = max(rows["enqueued_us"].max(initial=0) for rows in _tables(older))
@@ -115,10 +112,6 @@ def _later(one: Dump, other: Dump) -> Dump:
 
 def _tables(dump: Dump) -> list[Table]:
     return [rows for part in dump.parts.values() for rows in (part.collectives, part.messages)]
-
-
-def _count_open(dump: Dump) -> int:
-    return sum(int((p.collectives["state"] != State.COMPLETED).sum()) for p in dump.parts.values())
 
 
 class _Job:
@@ -139,100 +132,29 @@ class _Job:
             version = storable(dump.library_version, 100)
             versions = {backend: version} if version else {}
             account.processes[rank] = Process(rank, "", 0, 0, "file", versions=versions)
-        self._users: dict[str, list[int]] = {}
-        for rank, dump in sorted(dumps.items()):
-            for group in dump.parts:
-                self._users.setdefault(group, []).append(rank)
-        self._count_ranks(unreadable, world_size)
-        self._missing = sorted(set(range(account.world_size)) - dumps.keys())
+        roster = self._roster = Roster(dumps, unreadable.keys(), world_size)
+        self._users = roster.users
+        account.world_size, account.knows_world_size = roster.world_size, roster.knows_world_size
         self._ids: dict[tuple[str, int], int] = {}
-        self._guesses: dict[str, tuple[int, ...]] = {}
         self._peers: dict[tuple[int, int], int] = {}
         if backend == "gloo":
             account.has_arrivals_only = True
-            self._find_failures(has_died=not set(self._missing) <= unreadable.keys())
+            mark_failures(dumps, roster, calls, unreadable.keys())
         for rank, dump in dumps.items():
             for group, part in dump.parts.items():
                 self._add_part(rank, group, part)
         self._add_quiet_lanes()
         self._add_notes(unreadable)
 
-    def _count_ranks(self, unreadable: dict[int, FileReport], hinted: int) -> None:
-        account, dumps = self.account, self._dumps
-        lists = {id(members): members for members in _lists(list(dumps.values()))}.values()
-        listed = max((max(members) + 1 for members in lists), default=0)
-        account.knows_world_size = listed > max(dumps) or hinted > max(dumps)
-        account.world_size = max(listed, max(dumps) + 1, 0 if listed > max(dumps) else hinted)
-        if not account.knows_world_size:
-            while account.world_size in unreadable:
-                account.world_size += 1
-            if len(dumps) == account.world_size and any(map(self._waits_alone, self._users)):
-                account.world_size += 1
-
-    def _waits_alone(self, group: str) -> bool:
-        """Nobody waits in a group of one, so this proves a member that has no dump."""
-        rank, *others = self._users[group]
-        states = self._dumps[rank].parts[group].collectives["state"]
-        return not others and len(states) > 1 and states[-1] != State.COMPLETED
-
-    def _members(self, rank: int, group: str) -> tuple[int, ...]:
-        if (members := self._dumps[rank].members.get(group)) and rank in members:
-            return members
-        if group not in self._guesses:
-            users = self._users.get(group, [rank])
-            if group == _DEFAULT_GROUP:
-                users = list(range(self.account.world_size))
-            elif len(users) == len(self._missing) == 1:
-                users = users + self._missing
-            self._guesses[group] = tuple(sorted(users))
-        return self._guesses[group]
-
     def _group_id(self, rank: int, group: str) -> int:
-        dump, members = self._dumps[rank], self._members(rank, group)
+        dump, members = self._dumps[rank], self._roster.members(rank, group)
         if (key := (group, id(members))) not in self._ids:
             part = dump.parts.get(group)
             description = part.description if part else dump.descriptions.get(group, "")
             self._ids[key] = self.account.add_group(group, members, self._backend, description)
-            if members is self._guesses.get(group) and self._may_be_larger(group, part):
+            if self._roster.may_be_larger(rank, group):
                 self.account.guessed_groups.add(self._ids[key])
         return self._ids[key]
-
-    def _may_be_larger(self, group: str, part: Part | None) -> bool:
-        if group == _DEFAULT_GROUP:
-            return not self.account.knows_world_size
-        is_new = part is None or part.entered <= 1
-        return is_new or bool(self._missing) or not all(d.is_whole for d in self._dumps.values())
-
-    def _find_failures(self, *, has_died: bool) -> None:
-        """Gloo marks failures as it does successes, but what a member never entered has failed."""
-        dumps = self._dumps
-        for group, users in self._users.items():
-            members = [rank for rank in self._members(users[0], group) if rank in dumps]
-            if any(group not in dumps[rank].parts and not dumps[rank].is_whole for rank in members):
-                continue
-            floor = min(p.entered if (p := dumps[r].parts.get(group)) else 0 for r in members)
-            for rank in users:
-                rows = dumps[rank].parts[group].collectives
-                failed = (rows["seq"] > floor) & (rows["state"] == State.COMPLETED)
-                # Frames of the user's code mean calls one after another, each of which returned.
-                is_queued = not self._calls.table["site"][rows["call"][failed]].any()
-                is_queued |= len(set(rows["call"][failed].tolist())) == failed.sum()
-                limit = _QUEUED_FAILURES if is_queued and floor else _BLOCKING_FAILURES
-                goes_on = rows["state"][-1] != State.COMPLETED if len(rows) else False
-                if failed.sum() <= limit and not (goes_on and failed.sum() > 1):
-                    rows["state"][failed] = State.FAILED
-        if has_died and not any(map(_count_open, dumps.values())):
-            self._doubt_last_calls()
-
-    def _doubt_last_calls(self) -> None:
-        """A rank's death ends its peers' calls at once. A last barrier is an orderly end."""
-        for rank, dump in self._dumps.items():
-            parts = [(g, p.collectives) for g, p in dump.parts.items() if len(p.collectives)]
-            if parts:
-                group, rows = max(parts, key=lambda part: int(part[1]["enqueued_us"][-1]))
-                is_barrier = self._calls.table["op"][rows["call"][-1]] == Op.BARRIER
-                if not is_barrier and not self._dumps.keys() >= set(self._members(rank, group)):
-                    rows["state"][-1] = State.UNKNOWN
 
     def _add_part(self, rank: int, group: str, part: Part) -> None:
         account, id_ = self.account, self._group_id(rank, group)
@@ -250,8 +172,9 @@ class _Job:
         elif not done.all():
             account.add_ended(rank, id_, rows[~done], is_aligned=False)
             account.testimony[rank] = Testimony.WAITING
+        account.add_ended(rank, id_, part.too_late, is_aligned=False)
         if len(messages := part.messages):
-            self._make_peers_global(messages, id_, self._members(rank, group))
+            self._make_peers_global(messages, id_, self._roster.members(rank, group))
             done = messages["state"] == State.COMPLETED
             account.add_ended(rank, id_, messages[done], is_aligned=False)
             account.add_open(rank, id_, messages[~done])
@@ -278,13 +201,13 @@ class _Job:
             reach[group] = max(dumps[rank].parts[group].entered for rank in self._users[group])
         for rank, dump in dumps.items():
             if self._backend == "gloo":  # its counters include sends and receives
-                if dump.is_whole and _DEFAULT_GROUP in busy - dump.parts.keys():
-                    self.account.set_lane(rank, self._group_id(rank, _DEFAULT_GROUP), 0, 0)
+                if dump.is_whole and DEFAULT_GROUP in busy - dump.parts.keys():
+                    self.account.set_lane(rank, self._group_id(rank, DEFAULT_GROUP), 0, 0)
                 continue
             for group, (entered, finished) in self._status_by_name(dump).items():
                 if group in dump.parts or group in has_messages or rank not in dump.members[group]:
                     continue
-                if entered > reach.get(group, entered) + _RUN_AHEAD:
+                if entered > reach.get(group, entered) + RUN_AHEAD:
                     continue  # it counts sends and receives, which have all finished
                 if finished < entered and not dump.parts and not busy:
                     self.account.testimony[rank] = Testimony.WAITING  # the recorder was off
@@ -310,18 +233,24 @@ class _Job:
     def _add_notes(self, unreadable: dict[int, FileReport]) -> None:
         account, dumps = self.account, self._dumps.values()
         notes = account.notes
-        if absent := [rank for rank in self._missing if rank not in unreadable]:
+        if absent := [rank for rank in self._roster.missing if rank not in unreadable]:
             notes.append(f"There is no dump of {ranks_phrase(absent)}.")
-        if broken := [rank for rank in self._missing if rank in unreadable]:
+        if broken := [rank for rank in self._roster.missing if rank in unreadable]:
             path = unreadable[broken[0]].path
             notes.append(f"No dump of {ranks_phrase(broken)} could be read ({path}).")
         if not account.knows_world_size:
             notes.append(f"The dumps do not give the job's size; {account.world_size} is assumed.")
         if not any(dump.parts for dump in dumps):
             notes.append("No dump has an entry; if the recorder was off, set TORCH_FR_BUFFER_SIZE.")
-        elif any(map(_count_open, dumps)):
+        elif any(dump.count_open() for dump in dumps):
             notes.append("A dump shows one moment: its waits are taken to have lasted.")
-        account.shows_health = not self._missing and all(d.parts or d.status for d in dumps)
+        account.shows_health = not self._roster.missing and all(d.parts or d.status for d in dumps)
+        if ended_alone := self._roster.ended_in_short_groups():
+            account.shows_health = False
+            notes.append(
+                f"The last call of {ranks_phrase(ended_alone)} is in a group that seems to lack a "
+                "member, so it may have failed."
+            )
         if self._backend == "gloo":
             notes.append(
                 "Gloo's dumps have no sends, receives, roots, reductions or end times, and mark a "

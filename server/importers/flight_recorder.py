@@ -38,6 +38,8 @@ class Part:
     collectives: Table
     messages: Table  # sends and receives; their peers are still ranks within the group
     entered: int
+    timeout_us: int
+    too_late: Table  # a last call that came after the other members had given up
     is_aligned: bool = True  # false where sends and receives were counted as collectives
 
 
@@ -53,6 +55,15 @@ class Dump:
     parts: dict[str, Part] = field(default_factory=dict)
     is_whole: bool = True  # it has every entry since the process began
     last_us: int = 0
+
+    def count_open(self) -> int:
+        states = (part.collectives["state"] for part in self.parts.values())
+        return sum(int((each != State.COMPLETED).sum()) for each in states)
+
+    def last_group(self) -> str | None:
+        """That of its last collective."""
+        times_us = {g: p.collectives["enqueued_us"][-1:].tolist() for g, p in self.parts.items()}
+        return max(filter(times_us.get, times_us), key=times_us.__getitem__, default=None)
 
 
 class _NoClasses(pickle.Unpickler):
@@ -136,7 +147,8 @@ class DumpReader:
             group, name, sizes, dtypes = _FIELDS(entry)
             site = None
             owner = 0
-            for frame in entry.get("frames") or ():
+            frames = entry.get("frames") or ()
+            for frame in frames:
                 if (its_owner := owner_of(frame["filename"])) > owner:
                     site, owner = (frame["filename"], frame["line"], frame["name"]), its_owner
                     if owner == USER:
@@ -144,16 +156,19 @@ class DumpReader:
             if not sizes or name.endswith(":scatter"):  # only a scatter's root has inputs
                 sizes, dtypes = entry["output_sizes"], entry["output_dtypes"]
             dtype = dtypes[0] if dtypes else ""
-            key = (name, site, dtype, *map(tuple, sizes))
+            # DDP queues its buckets from C++, and waits for them later.
+            blocks = bool(frames) and "backward" not in frames[0]["name"]
+            key = (name, site, dtype, blocks, *map(tuple, sizes))
             if (call := known.get(key)) is None:
-                call = known[key] = self._new_call(name, site, dtype, sizes, on_device)
+                flags = Flag.DEVICE | Flag.LATE_END if on_device else Flag.WAITING * blocks
+                call = known[key] = self._new_call(name, site, dtype, sizes, flags)
             calls.append(call)
             if (index := groups.get(group[0])) is None:
                 index = groups[group[0]] = len(groups)
             indices.append(index)
         return calls, np.array(indices)
 
-    def _new_call(self, name: str, site: Any, dtype: str, sizes: list[Any], on_device: bool) -> int:
+    def _new_call(self, name: str, site: Any, dtype: str, sizes: list[Any], flags: int) -> int:
         op, peer = op_of(name), NO_PEER
         if op in (Op.SEND, Op.RECV) and (peers := _PEERS.search(name)):
             peer = checked_rank(peers[2])
@@ -165,7 +180,7 @@ class DumpReader:
             dtype_of(dtype) if shapes else Dtype.NONE,
             shape=shapes[0] if len(shapes) == 1 else (),
             peer=peer,
-            flags=Flag.DEVICE * on_device | Flag.UNEVEN * uneven,
+            flags=flags | Flag.UNEVEN * uneven,
             site=site_text(*site) if site else "",
         )
 
@@ -179,6 +194,8 @@ class DumpReader:
             collectives=rows,
             messages=rows[:0],
             entered=int(rows["seq"].max()),
+            timeout_us=checked(entries[own[-1]].get("timeout_ms") or 0) * 1000,
+            too_late=rows[:0],
         )
         if is_message.any() or (op == Op.OTHER).any():
             _sort_out_batches(dump, part, [entries[index] for index in own], is_message)

@@ -204,7 +204,7 @@ def _with_notes(
 
 def _problems(reports: list[FileReport]) -> list[str]:
     """Damage first: it can matter to the verdict, which an unrelated file cannot."""
-    ordered = sorted(reports, key=lambda each: "damaged" not in str(each.problem))
+    ordered = sorted(reports, key=lambda each: "cut short" not in str(each.problem))
     told = [
         f"{'Read part of' if each.format else 'Skipped'} {each.path}: {each.problem}."
         for each in ordered[:_NAMED_PROBLEMS]

@@ -20,12 +20,14 @@ _TORCH_WORDS = (
     "[rank",
     "atchdog",
     "NCCL work",
+    "WorkNCCL",
     "exitcode",
     "(local_rank",
     "orld_size",
     "ORLD_SIZE",
 )
-_WORDS = (*_TORCH_WORDS, "group_key:", "across cluster]")
+_PADDLE_WORDS = ("group_key:", "collective seq")
+_WORDS = (*_TORCH_WORDS, *_PADDLE_WORDS, "across cluster]")
 
 
 class Logs:
@@ -37,33 +39,37 @@ class Logs:
         nccl, clock, found = self.nccl, Clock(source.modified_us), False
         self.torch.begin_file(named_rank(source.report.path))
         damaged = nccl.damaged_lines
+        text = ""
         for text in _pieces(source.text()):
             # Most of a large log is of one kind, and searching it whole is far quicker.
             words = [word for word in _WORDS if word in text]
             if not words and "NCCL " not in text and " INFO " not in text:
                 continue
             for line in text.split("\n"):
-                if "opCount " in line:
+                if ": opCount " in line:
                     found |= nccl.read_calls(line, clock)
                 elif ("NCCL " in line or " INFO " in line) and _NCCL.search(line):
                     found |= nccl.read_line(line, clock)
                 if words and any(word in line for word in words):
                     found |= self._read_other(line, clock)
+        nccl.has_stamps |= clock.has_stamps
         if damaged := nccl.damaged_lines - damaged:
             source.report.complain(f"{damaged:,} of its lines on collectives are damaged")
+        if found and text.strip():
+            source.report.complain("it ends inside a line, so it may be cut short")
         return found
 
     def _read_other(self, line: str, clock: Clock) -> bool:
         if "across cluster]" in line:
             self.nccl.has_dropped_lines |= "NCCL" in line
             self.torch.has_dropped_lines |= "atchdog" in line
-        if "group_key:" in line:
+        if any(word in line for word in _PADDLE_WORDS):
             return self.paddle.read_line(line, clock)
         return self.torch.read_line(line, clock)
 
 
 def _pieces(stream: IO[str]) -> Iterator[str]:
-    """Whole lines, about a megabyte at a time, without colour codes."""
+    """Whole lines without colour codes, a megabyte at a time; last, what follows the last one."""
     rest = ""
     while more := stream.read(limits.MAX_LINE_CHARS):
         text, newline, rest = (rest + more).rpartition("\n")

@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from rankwatch.protocol.names import storable
-from rankwatch.protocol.vocabulary import MAX_WORLD_SIZE, NO_PEER, Dtype, Flag, Op, Reduction
+from rankwatch.protocol.vocabulary import NO_PEER, Dtype, Flag, Op, Reduction
 from rankwatch.server.importers.account import Calls
 from rankwatch.server.importers.spelling import op_of
 from rankwatch.server.importers.stamps import Clock
@@ -13,10 +13,11 @@ from rankwatch.server.importers.stamps import Clock
 # What follows the host's name, which is found by looking back: other text can be glued to it.
 _ORIGIN = re.compile(r":(\d{1,9}):\d{1,9} \[(\d{1,4})\] ")
 _HOST = re.compile(r"[\w.-]{1,100}$")
-_CALL = re.compile(
-    r"(\d{1,9}):\d{1,9} \[\d{1,4}\] (?:NCCL )?INFO (\w{1,30}): opCount [0-9a-f]+ sendbuff \S+ "
-    r"recvbuff \S+ (?:acc \S+ )?(count \d{1,14} datatype \d{1,2} op \d{1,9} root \d{1,6}) "
-    r"comm (0x[0-9a-f]{1,16}) (?:\[nranks=(\d{1,6})\] )?stream"
+_CALLER = re.compile(r"([^ :]{0,200}):(\d{1,9}):\d{1,9} \[(\d{1,4})\] (?:NCCL )?INFO (\w{1,30})$")
+_ARGUMENTS = re.compile(
+    r"[0-9a-f]+ sendbuff \S+ recvbuff \S+ (?:acc \S+ )?"
+    r"(count \d{1,14} datatype \d{1,2} op \d{1,9} root \d{1,6}) "
+    r"comm (0x[0-9a-f]{1,16}) (?:\[nranks=(\d{1,6})\] )?stream(?: 0x[0-9a-f]{1,16}| \(nil\))?"
 )
 _LIFE = re.compile(
     r"comm (0x[0-9a-f]{1,16}) rank (\d{1,6}) nranks (\d{1,6}) cudaDev (\d{1,4})(.{0,200}?)"
@@ -40,6 +41,7 @@ _REDUCTIONS = (Reduction.SUM, Reduction.PROD, Reduction.MAX, Reduction.MIN, Redu
 _REDUCING = (Op.ALL_REDUCE, Op.REDUCE, Op.REDUCE_SCATTER)
 _WITH_PEER = (Op.BROADCAST, Op.REDUCE, Op.GATHER, Op.SCATTER, Op.SEND, Op.RECV)
 _MAX_WARNINGS = 100
+_MAX_CALLERS = 100_000
 
 
 @dataclass(eq=False)
@@ -89,34 +91,49 @@ class NcclLog:
         self.warnings: dict[str, Host | None] = {}
         self.damaged_lines = 0
         self.has_dropped_lines = self.has_stamps = False
-        self._processes: dict[int, list[Host]] = {}
-        self._recent: dict[tuple[str, str], Host] = {}
+        self._processes: dict[int, dict[str, Host]] = {}  # by pid, then by the name's stem
+        self._callers: dict[str, tuple[Host, str, str]] = {}
         self._call_of: dict[tuple[str, str], tuple[int, bool]] = {}
 
     def read_calls(self, line: str, clock: Clock) -> bool:
         """A line can hold several, when ranks write to one pipe."""
-        position = count = 0
-        while (mark := line.find(": opCount ", position)) >= 0:
-            origin = line.rfind(" [", position, mark)
-            start = line.rfind(":", position, max(line.rfind(":", position, origin), 0)) + 1
-            match = _CALL.match(line, start) if start else None
-            if match is None:
+        before, *pieces = line.split(": opCount ")
+        found = False
+        for piece in pieces:
+            # The origin is the last few words; what is in front of it differs from line to line.
+            start = before.rfind(" ", 0, max(before.rfind(" ["), 0)) + 1
+            caller = self._callers.get(before[start:]) or self._caller(before[start:])
+            match = _ARGUMENTS.match(piece)
+            if caller is None or match is None:
                 self.damaged_lines += 1
-                position = mark + 1
+                before = piece
                 continue
-            pid, name, arguments, address, size = match.groups()
-            prefix, _, host = line[position : start - 1].rpartition(" ")
-            process = self._recent.get((host, pid)) or self._process(host, pid)
-            comm = process.comms.get(address) or self._add_comm(process, address, size or "0", "0")
+            process, device, name = caller
+            arguments, address, size = match.groups()
+            comm = process.comms.get(address) or self._add_comm(
+                process, address, size or "0", device
+            )
             call, is_message = self._call_of.get((name, arguments)) or self._call(name, arguments)
             series = comm.messages if is_message else comm.collectives
             series.calls.append(call)
-            series.times_us.append(clock.time_of(prefix))
-            position, count = match.end(), count + 1
-        self.has_stamps |= clock.has_stamps
-        if len(line) - position > 60 and count:
-            self.read_line(line[position:], clock)
-        return count > 0
+            series.times_us.append(clock.time_of(before[:start]))
+            before, found = piece[match.end() :], True
+        if "NCCL" in before:
+            self.read_line(before, clock)
+        return found
+
+    def _caller(self, text: str) -> tuple[Host, str, str] | None:
+        """The process, the device and the operation in `host:pid:tid [device] NCCL INFO Name`."""
+        if (match := _CALLER.search(text[-300:])) is None:
+            return None
+        if len(self._callers) > _MAX_CALLERS:
+            self._callers.clear()
+        caller = self._callers[text[-300:]] = (
+            self._process(match[1], match[2]),
+            match[3],
+            match[4],
+        )
+        return caller
 
     def _call(self, name: str, arguments: str) -> tuple[int, bool]:
         count, dtype, reduction, peer = map(int, arguments.split()[1::2])
@@ -135,21 +152,15 @@ class NcclLog:
 
     def _process(self, text: str, pid: str) -> Host:
         name = match[0] if (match := _HOST.search(text[-100:])) else ""
-        known = self._processes.setdefault(int(pid), [])
-        alike = (
-            each
-            for each in known
-            # Glued to a number, as in a table that the program was printing.
-            if name.lstrip("0123456789.-") == each.name.lstrip("0123456789.-") != ""
-            or (len(known) == 1 and each.name and name.endswith(each.name))
-        )
-        process = next((each for each in known if each.name == name), None) or next(alike, None)
+        known = self._processes.setdefault(int(pid), {})
+        # It can be glued to a number, as in a table that the program was printing, or to a word.
+        stem = name.lstrip("0123456789.-") if any(map(str.isalpha, name)) else name
+        process = known.get(stem)
+        if process is None and len(known) == 1 and stem.endswith(only := next(iter(known))):
+            process = known[only]
         if process is None:
-            known.append(process := Host(name, int(pid)))
+            process = known[stem] = Host(name, int(pid))
         process.name = min(process.name, name, key=len)
-        if len(self._recent) > MAX_WORLD_SIZE // 8:
-            self._recent.clear()
-        self._recent[text, pid] = process
         return process
 
     def _add_comm(self, process: Host, address: str, size: str, device: str) -> Comm:

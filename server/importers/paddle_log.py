@@ -17,8 +17,14 @@ _TASK = re.compile(
     r"started:(?P<started>[01]),completed:(?P<completed>[01]),numel:(?P<count>\d{1,14}),"
     r"nranks:(?P<size>\d{1,6})"
 )
+# The first design printed its own comparison of the ranks.
+_LISTED = re.compile(
+    r"\[(?P<ranks>[0-9~#, ]{1,100000})\] (?:(?P<joined>joined but do not finish)|finished) "
+    r"collective seq: (?P<seq>\d{1,14})"
+)
 _KEY = re.compile(r"nccl_ids/(\d+)/(?:0|(\d{1,6})->(\d{1,6}))")
 _RUN = re.compile(r"(\d{1,6})(?:~(\d{1,6}))?")
+_LISTED_KEY = "nccl_ids/0/0"
 _MAX_MEMBERS = 1_000_000
 
 
@@ -56,6 +62,12 @@ class PaddleLog:
             key = (match["key"], int(match["rank"]), int(match["seq"]))
             earlier = self._tasks.setdefault(key, task)
             self._tasks[key] = replace(earlier, state=max(earlier.state, state))
+        for match in _LISTED.finditer(line):
+            position = match.end()
+            state = State.STARTED if match["joined"] else State.COMPLETED
+            task = _Task((), 0, Op.OTHER, 0, state, clock.time_of(line[: match.start()]))
+            for rank in _members(match["ranks"]):
+                self._tasks.setdefault((_LISTED_KEY, rank, int(match["seq"])), task)
         return position > 0
 
     def account(self) -> Account | None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag, Op, State
-from rankwatch.server.analysis.remains import Testimony
+from rankwatch.server.analysis.remains import RUN_AHEAD, Testimony
 from rankwatch.server.analysis.wording import ranks_phrase
 from rankwatch.server.importers.account import Account, one_row
 from rankwatch.server.importers.spelling import op_of
@@ -109,15 +109,18 @@ def _add_groups(account: Account, timeouts: dict[Timeout, int], counters: list[C
         # Sends, receives and their batches are numbered by each rank for itself.
         is_comparable = is_one and all(Op.OTHER < op_of(e.op) < FIRST_POINT_TO_POINT for e in own)
         has_counts = all(each.counts for each in own)
+        timed_out = {each.rank for each in own}
+        reach = max((each.seq for each in own), default=0)
         entered: dict[int, int] = {}
         for each in lines:  # a rank's oldest timeout comes last
             rank = each.rank or 0
             account.testimony[rank] = Testimony.WHOLE
             if isinstance(each, Counters):
                 entered[rank] = each.enqueued
-                if is_comparable:
+                # Far beyond the rest, it is a count of sends and receives.
+                if is_comparable and each.completed <= reach + RUN_AHEAD:
                     account.set_lane(rank, group, each.enqueued, each.completed)
-                if each.completed < each.enqueued and not any(rank == e.rank for e in own):
+                if each.completed < each.enqueued and rank not in timed_out:
                     waiting.add(rank)
                 continue
             op = op_of(each.op)

@@ -15,7 +15,8 @@ _TAG = re.compile(
     r"\[PG (?:ID \d+ PG GUID )?([^\s()\]]{1,64}) ?(?:\(([^\]]{0,100})\))? ?Rank (\d{1,6})\]"
 )
 _TIMEOUT = re.compile(
-    r"(?:\[Rank (\d{1,6})\] )?Watchdog caught collective operation timeout([^[]{0,300})"
+    # Either half will do, since lines get wrapped and spliced.
+    r"(?:\[Rank (\d{1,6})\] )?(?:Watchdog cau|WorkNCCL\((?=[^[]{0,200}before timing))([^[]{0,300})"
 )
 _FIELD = re.compile(r"(SeqNum|OpType|NumelIn|NumelOut)=(\w{1,40})[,)]")
 _RAN_FOR = re.compile(r"ran for (\d{1,12}) milli|Timeout\(ms\)=(\d{1,12})\)")
@@ -97,7 +98,7 @@ class TorchLog:
             if int(match[1]) in _OWN_SIGNALS:
                 ending = Ending(ended, exited_us=clock.time_of(""), signal=int(match[1]))
                 return self.endings.setdefault(ended, ending) is ending
-        if "atchdog" not in text and "NCCL work" not in text:
+        if "atchdog" not in text and "NCCL work" not in text and "WorkNCCL" not in text:
             return False
         rank = self._file_rank if rank is None else rank
         match = _TAG.search(text)

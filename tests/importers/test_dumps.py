@@ -252,3 +252,49 @@ def test_a_log_beside_the_dumps_adds_what_they_lack(tmp_path):
     assert health["findings"][0]["evidence"]["stuck_s"] == 600
     write(tmp_path, {"log": text(traceback_of(2, "torch.OutOfMemoryError: CUDA out of memory"))})
     assert verdict(analyze(tmp_path)) == [("dead_rank", [2])]
+
+
+def in_pairs(rank, rounds, *, tensor=True, data=True, done=True):
+    """Five calls among all, and then rounds in a tensor group and a data group."""
+    calls = history(5)
+    for seq in range(1, rounds + 1):
+        is_last = seq == rounds
+        if tensor or not is_last:
+            calls.append(entry(seq, group=str(1 + rank // 2), pg_id=1, at_ms=1000 * seq))
+        if data or not is_last:
+            finished = done or not is_last
+            at_ms = 1000 * seq + 9
+            calls.append(entry(seq, group=str(3 + rank % 2), pg_id=2, at_ms=at_ms, done=finished))
+    return calls
+
+
+@pytest.mark.parametrize("killed", [1, 3])
+def test_a_rank_whose_call_failed_on_a_dead_peer_is_not_the_culprit(judge, killed):
+    by_rank = {
+        killed - 1: in_pairs(killed - 1, 2, data=False),  # its tensor call failed
+        killed ^ 2: in_pairs(killed ^ 2, 2),  # its data call failed
+        killed ^ 3: in_pairs(killed ^ 3, 2, done=False),  # it waits for the first
+    }
+    assert verdict(judge(dumps(by_rank, backend="gloo", groups={"": ()}))) == [("stall", [killed])]
+
+
+def test_calls_that_nobody_else_seems_to_have_joined_are_not_healthy(judge):
+    by_rank = {0: in_pairs(0, 1), 1: in_pairs(1, 1), 2: in_pairs(2, 1, data=False), 3: history(5)}
+    health = judge(dumps(by_rank, backend="gloo", groups={"": ()}))
+    assert (health["status"], verdict(health)) == ("unknown", [])
+
+
+def test_gloo_ranks_that_gave_up_first_do_not_make_the_last_one_a_culprit(judge):
+    files = dumps({rank: history(6, rank == 3) for rank in RANKS}, backend="gloo")
+    assert verdict(judge(files)) == [("transport", [])]
+
+
+def test_a_gloo_rank_that_came_after_the_timeout_is_the_culprit(judge):
+    by_rank = {r: [*history(5), entry(6, at_ms=700_000 if r == 1 else 300)] for r in RANKS}
+    assert verdict(judge(dumps(by_rank, backend="gloo"))) == [("stall", [1])]
+
+
+def test_buckets_that_all_failed_are_one_stall(judge):
+    frames = [{"name": "_engine_run_backward", "filename": "torch/autograd/graph.py", "line": 1}]
+    by_rank = {rank: history(5 if rank == 2 else 11, frames=frames) for rank in RANKS}
+    assert verdict(judge(dumps(by_rank, backend="gloo"))) == [("stall", [2])]

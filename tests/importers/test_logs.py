@@ -185,3 +185,21 @@ def test_paddle_tasks_that_finished_late_are_no_hang(judge):
 def test_paddle_ranks_that_both_send_first_deadlock(judge):
     lines = [paddle_task(rank, HANGING, 1, op="Send", key="3/0->1") for rank in (0, 1)]
     assert verdict(judge(lines)) == [("deadlock", [0, 1])]
+
+
+def test_paddle_s_first_design_lists_the_ranks(judge):
+    lines = [
+        "\t-[0,1,3] joined but do not finish collective seq: 6",
+        "\t-[2] finished collective seq: 5, but didnt join collective seq: 6",
+    ]
+    assert verdict(judge(lines)) == [("stall", [2])]
+
+
+@pytest.mark.parametrize("width", [60, 80, 100, 120])
+def test_a_rank_whose_timeout_is_wrapped_is_not_taken_for_absent(judge, width):
+    wrapped = [line[at : at + width] for line in timeout(0) for at in range(0, len(line), width)]
+    assert verdict(judge(wrapped + timeouts((1, 3)))) == [("stall", [2])]
+
+
+def test_numbers_too_far_apart_to_be_of_one_group_blame_nobody(judge):
+    assert verdict(judge(nccl_job(0) + timeouts((0, 1, 3), seq=5000) + timeout(2))) == []
