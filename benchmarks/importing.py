@@ -138,7 +138,8 @@ def read_a_log(folder: Path, args: argparse.Namespace) -> None:
     ]
     step = "".join(
         f"{prefixes[rank]} AllReduce: opCount 0 sendbuff 0x7f3a00000000 recvbuff 0x7f3a00000000 "
-        f"count {1024 << size} datatype 9 op 0 root 0 comm 0x55b6aa64a990 [nranks=64] stream 0x55b6\n"
+        f"count {1024 << size} datatype 9 op 0 root 0 comm 0x55b6aa64a990 [nranks=64] "
+        "stream 0x55b6\n"
         for size in range(10)
         for rank in ranks
     )

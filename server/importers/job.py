@@ -12,7 +12,7 @@ from rankwatch.protocol.batch import Batch, Clock, HostState, Origin
 from rankwatch.protocol.blocks import encode_block
 from rankwatch.protocol.facts import Connection, Ending, Fact, RankFact
 from rankwatch.protocol.names import storable
-from rankwatch.protocol.tables import BACKLOG, EVENT, LANE, PULSE
+from rankwatch.protocol.tables import BACKLOG, EVENT, EVENT_TIMES, LANE, PULSE
 from rankwatch.protocol.vocabulary import State
 from rankwatch.server.analysis import Verdict
 from rankwatch.server.analysis.postmortem import judge_remains
@@ -215,7 +215,10 @@ def _problems(reports: list[FileReport]) -> list[str]:
 
 def _batches(name: str, account: Account, remains: Remains) -> Iterator[Batch]:
     """Times are epoch times already, so each clock says that there is nothing to add."""
-    clock = Clock(remains.end_us, remains.end_us, remains.end_us)
+    end_us = remains.end_us  # that of each rank's last call, but a file's times can be in any order
+    for events in chain(account.chunks(), [remains.open]):
+        end_us = max(end_us, *(int(events[name].max(initial=0)) for name in EVENT_TIMES))
+    clock = Clock(end_us, end_us, end_us)
     states = states_by_host(remains)
     nothing = HostState(*(np.zeros(0, dtype) for dtype in (PULSE, LANE, EVENT, BACKLOG)))
     facts = account.all_facts()

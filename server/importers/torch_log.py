@@ -72,9 +72,10 @@ class TorchLog:
         self._sites: dict[int, tuple[int, str]] = {}  # of the tracebacks under way
         self._file_rank: int | None = None
         self._summary_rank: int | None = None
+        self._last_rank: int | None = None  # whose line may have been wrapped
 
     def begin_file(self, named_rank: int | None) -> None:
-        self._file_rank, self._summary_rank = named_rank, None
+        self._file_rank, self._summary_rank, self._last_rank = named_rank, None, None
         if named_rank is not None:
             self.seen_ranks.add(named_rank)
 
@@ -84,6 +85,7 @@ class TorchLog:
         found = self._read_message(None, head, clock)
         for rank, text in zip(map(int, pieces[::2]), pieces[1::2], strict=True):
             self.seen_ranks.add(rank)
+            self._last_rank = rank
             found |= self._read_message(rank, text, clock) | self._read_traceback(rank, text, clock)
         return found
 
@@ -105,9 +107,9 @@ class TorchLog:
         tag = Tag(match[1], match[2] or "", int(match[3])) if match else None
         found = False
         for match in _TIMEOUT.finditer(text):
-            self.timeouts.setdefault(
-                _timeout(rank, tag, match), clock.time_of(text[: match.start()])
-            )
+            is_continuation = rank is None and not match[1] and tag is None
+            timeout = _timeout(self._last_rank if is_continuation else rank, tag, match)
+            self.timeouts.setdefault(timeout, clock.time_of(text[: match.start()]))
             found = True
         if tag and (match := _COUNTERS.search(text)):
             failed = _FAILED_WORK.search(text)
