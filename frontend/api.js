@@ -1,13 +1,22 @@
-/** Reads the REST API, once or every second, with the token that the person gave. */
+/** Calls the REST API, once or again and again, with the token that the person gave. */
 
-import { useEffect, useRef, useState } from "./vendor/hooks.js";
+import { ROOT, urlOf } from "./address.js";
+import { recall, remember, Shared } from "./store.js";
+import { useLayoutEffect, useRef, useState } from "./vendor/hooks.js";
+
+/** @import { Changes } from "./address.js" */
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 15_000;
-const TOKEN_KEY = "rankwatch.token";
+/** What a proxy answers when the server behind it is away. */
+const GATEWAY_STATUSES = [502, 503, 504];
+/** Several servers may share one origin behind a proxy. */
+const TOKEN_KEY = `token ${new URL(ROOT).pathname}`;
 
-/** Tells the application, by a "refused" event, that the server wants another token. */
-export const access = new EventTarget();
+/** Set while the server wants a token, or another one. */
+export const refusal = new Shared(/** @type {{hadToken: boolean} | null} */ (null));
+/** Since when the server has not answered, in epoch microseconds. */
+export const lostSinceUs = new Shared(/** @type {number | null} */ (null));
 
 /** A request that gave no document. `status` is 0 when the server did not answer. */
 export class Failure extends Error {
@@ -18,100 +27,135 @@ export class Failure extends Error {
   }
 }
 
-let token = "";
-try {
-  token = localStorage.getItem(TOKEN_KEY) ?? "";
-} catch {
-  // Storage may be switched off; the token then lasts as long as the page.
-}
+let token = recall(TOKEN_KEY);
+let skewMs = 0;
+
+export const hasToken = () => token !== "";
 
 /** @param {string} given */
 export function rememberToken(given) {
   token = given;
-  try {
-    localStorage.setItem(TOKEN_KEY, given);
-  } catch {
-    // As above.
-  }
+  remember(TOKEN_KEY, given);
+  refusal.set(null);
+}
+
+/** The time by the server's clock, which a laptop's need not agree with. */
+export const nowUs = () => (Date.now() + skewMs) * 1000;
+
+/** @param {string} sent */
+const headersWith = (sent) => new Headers(sent ? { Authorization: `Bearer ${sent}` } : {});
+
+/** @param {number} status @param {any} body @param {string} sent the token of that request */
+function failureOf(status, body, sent) {
+  if (status === 401 && sent === token) refusal.set({ hadToken: sent !== "" });
+  if (typeof body?.detail === "string") return new Failure(status, body.detail.replace(/\.$/, ""));
+  if (status === 0 || GATEWAY_STATUSES.includes(status)) return new Failure(0, "no answer came");
+  return new Failure(status, `HTTP ${status}`);
 }
 
 /**
  * @param {string} path below /api/v1
- * @param {Record<string, string | number | null>} [query]
- * @returns {Promise<any>}
+ * @param {Changes} [query]
+ * @param {RequestInit} [options]
  */
-export async function getJson(path, query = {}) {
-  const url = new URL(`/api/v1${path}`, location.origin);
-  for (const [name, value] of Object.entries(query)) {
-    if (value !== null) url.searchParams.set(name, String(value));
-  }
+export async function request(path, query = {}, options = {}) {
   const sent = token;
-  let response, text;
-  try {
-    response = await fetch(url, {
-      headers: sent ? { Authorization: `Bearer ${sent}` } : {},
-      cache: "no-store",
-      signal: AbortSignal.timeout(TIMEOUT_MS),
-    });
-    text = await response.text();
-  } catch {
-    throw new Failure(0, "no answer");
-  }
-  if (response.status === 401 && sent === token) {
-    access.dispatchEvent(new CustomEvent("refused", { detail: { hadToken: sent !== "" } }));
-  }
-  let body;
-  try {
-    body = JSON.parse(text);
-  } catch {
-    // A proxy answers with a page of its own when the server behind it is away.
-    throw new Failure(response.status, `HTTP ${response.status}`);
-  }
-  if (response.ok) return body;
-  const detail = typeof body?.detail === "string" ? body.detail : `HTTP ${response.status}`;
-  throw new Failure(response.status, detail.replace(/\.$/, ""));
-}
-
-/** @param {string} job */
-export function jobPath(job) {
-  return `/jobs/${encodeURIComponent(job)}`;
+  const all = { headers: headersWith(sent), cache: /** @type {const} */ ("no-store"), ...options };
+  const response = await fetch(urlOf(`api/v1${path}`, query), all).catch(() => {
+    throw failureOf(0, null, sent);
+  });
+  // The header counts whole seconds, so only a clear difference is believed.
+  const aheadMs = Date.parse(response.headers.get("Date") ?? "") - Date.now();
+  skewMs = Math.abs(aheadMs) > 5000 ? aheadMs : 0;
+  if (response.ok) return response;
+  throw failureOf(response.status, await response.json().catch(() => null), sent);
 }
 
 /**
- * The newest answer of `load`, asked for every second, and at once when `inputs` change.
+ * Posts a form. Unlike `fetch`, it tells what share has been sent.
+ * @param {string} path @param {FormData} form
+ * @param {{onSent: (share: number) => void, signal: AbortSignal}} how
+ * @returns {Promise<any>}
+ */
+export function upload(path, form, { onSent, signal }) {
+  const sent = token;
+  const call = new XMLHttpRequest();
+  call.open("POST", urlOf(`api/v1${path}`));
+  call.responseType = "json";
+  headersWith(sent).forEach((value, name) => call.setRequestHeader(name, value));
+  call.upload.onprogress = ({ loaded, total }) => onSent(loaded / total);
+  signal.onabort = () => call.abort();
+  return new Promise((resolve, reject) => {
+    call.onloadend = () => {
+      if (call.status === 201) resolve(call.response);
+      else reject(failureOf(call.status, call.response, sent));
+    };
+    call.send(form);
+  });
+}
+
+/** @param {string} path @param {Changes} [query] @returns {Promise<any>} */
+export async function getJson(path, query) {
+  const response = await request(path, query, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  return response.json().catch(() => {
+    throw new Failure(0, "the answer was cut off");
+  });
+}
+
+/** @param {string} job */
+export const jobPath = (job) => `/jobs/${encodeURIComponent(job)}`;
+
+/**
+ * One of an attempt's documents.
+ * @param {{job: string, attempt: number}} health @param {string} part @param {Changes} [query]
+ */
+export const getPart = ({ job, attempt }, part, query) =>
+  getJson(`${jobPath(job)}/${part}`, { attempt, ...query });
+
+/**
+ * The newest answer of `load`, asked for again and again, and at once when `inputs` change.
  * The last good answer stays through a failure.
  * @template T
  * @param {() => Promise<T>} load
  * @param {unknown[]} inputs
+ * @param {{everyMs?: number, vital?: boolean}} [how] A page's one `vital` poll goes on in a hidden
+ *   tab, and tells whether the server is there.
  * @returns {{data: T | null, failure: Failure | null}}
  */
-export function usePoll(load, inputs) {
+export function usePoll(load, inputs, { everyMs = POLL_MS, vital = false } = {}) {
   const [data, setData] = useState(/** @type {T | null} */ (null));
   const [failure, setFailure] = useState(/** @type {Failure | null} */ (null));
-  const newestLoad = useRef(load);
-  newestLoad.current = load;
+  const newest = useRef({ load, everyMs });
+  newest.current = { load, everyMs };
 
-  useEffect(() => {
+  useLayoutEffect(() => {
     let stopped = false;
     let timer = 0;
     let shownJson = "";
     async function poll() {
+      if (document.hidden && !vital && shownJson) {
+        timer = setTimeout(poll, POLL_MS / 2);
+        return;
+      }
       const beganMs = performance.now();
+      let failed = null;
       try {
-        const answer = await newestLoad.current();
+        const answer = await newest.current.load();
         if (stopped) return;
         const json = JSON.stringify(answer);
         if (json !== shownJson) setData(answer); // an ended job is not drawn again and again
         shownJson = json;
-        setFailure(null);
       } catch (error) {
         if (stopped) return;
         if (!(error instanceof Failure)) throw error;
-        setFailure(error);
+        failed = error;
       }
-      // A slow answer earns the server a rest as long as itself.
+      setFailure(failed);
+      if (vital) lostSinceUs.set(failed?.status === 0 ? (lostSinceUs.value ?? nowUs()) : null);
+      // A slow answer earns the server a rest of twice its length.
       const tookMs = performance.now() - beganMs;
-      timer = setTimeout(poll, Math.max(POLL_MS - tookMs, Math.min(tookMs, 5 * POLL_MS)));
+      const periodMs = failed ? POLL_MS : newest.current.everyMs;
+      timer = setTimeout(poll, Math.max(periodMs - tookMs, Math.min(2 * tookMs, 5 * POLL_MS)));
     }
     poll();
     return () => {

@@ -20,7 +20,7 @@ export function formatDuration(seconds) {
   const whole = Math.round(seconds);
   const minutes = Math.floor(whole / 60);
   const hours = Math.floor(minutes / 60);
-  if (hours === 0) return `${minutes} min ${whole % 60} s`;
+  if (hours === 0) return whole % 60 ? `${minutes} min ${whole % 60} s` : `${minutes} min`;
   return hours < 48 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} days`;
 }
 
@@ -33,7 +33,36 @@ export function formatBytes(bytes) {
 
 /** @param {number} share from 0 to 1 */
 export function formatShare(share) {
-  return `${Math.round(share * 100)}%`;
+  return `${Number((share * 100).toFixed(share < 0.0995 ? 1 : 0))}%`;
+}
+
+/** To three significant digits. @param {number} value */
+export function formatFigure(value) {
+  return value.toLocaleString("en-US", { maximumSignificantDigits: 3 });
+}
+
+/** @param {number} gbPerS */
+export function formatBandwidth(gbPerS) {
+  if (gbPerS >= 1) return `${formatFigure(gbPerS)} GB/s`;
+  return gbPerS >= 1e-3 ? `${formatFigure(gbPerS * 1e3)} MB/s` : `${formatFigure(gbPerS * 1e6)} kB/s`;
+}
+
+/** @param {number} stepsPerS */
+export function formatStepRate(stepsPerS) {
+  return stepsPerS >= 1 ? `${formatFigure(stepsPerS)} steps/s` : `${formatFigure(1 / stepsPerS)} s/step`;
+}
+
+/** In its largest unit alone. @param {number} seconds */
+export function formatAge(seconds) {
+  if (seconds < 60) return `${Math.max(0, Math.floor(seconds))} s`;
+  if (seconds < 3600) return `${Math.floor(seconds / 60)} min`;
+  return seconds < 172_800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86_400)} days`;
+}
+
+/** @param {{count: number | null, dtype: string | null, bytes?: number}} call */
+export function formatData({ count, dtype, bytes }) {
+  if (!count) return bytes ? formatBytes(bytes) : null;
+  return `${formatCount(count)} × ${dtype ?? "elements"}${bytes ? `, ${formatBytes(bytes)}` : ""}`;
 }
 
 /** The local time of day. @param {number} epochUs @param {number} [decimals] of a second */

@@ -2,19 +2,38 @@
 
 export type Status =
   "starting" | "healthy" | "degraded" | "hung" | "failed" | "finished" | "unknown";
+export type RankState =
+  "culprit" | "waiting" | "silent" | "failed" | "finished" | "running" | "starting" | "unknown";
+export type HeldKind = "unwaited_work" | "dropped_work" | "group" | "cuda_event";
+/** As in `0-3,8` or `0-56:8`; empty for none. */
+export type RankSet = string;
 
-export interface Job {
+export interface Server {
+  version: string;
+  hang_after_s: number;
+  startup_after_s: number;
+  retention: { summary: string; used_bytes: number };
+}
+
+interface JobHeading {
   job: string;
   status: Status;
   world_size: number;
   attempt: number;
+  attempts: number;
+  imported: boolean;
   started_us: number;
   updated_us: number;
-  summary: string | null;
+  step: number | null;
+  steps_per_s: number | null;
 }
 
-export interface Health extends Omit<Job, "summary"> {
-  attempts: number;
+export interface Job extends JobHeading {
+  summary: string | null;
+  kind: string | null;
+}
+
+export interface Health extends JobHeading {
   note: string;
   dropped_events: number;
   dropped_by_reason: Record<string, number>;
@@ -43,11 +62,18 @@ export interface Evidence {
   ranks?: Culprit[];
   calls?: Call[];
   chain?: Wait[];
-  stacks?: { ranks: number[]; site: string | null; frames: string[] }[];
-  leaks?: { ranks: number[]; what: string; site: string; count: number; per_minute: number }[];
-  lateness?: { rank: number; group: string; late_ms: number; share: number; gc_share: number }[];
+  stacks?: SharedStack[];
+  leaks?: Leak[];
+  lateness?: Lateness[];
+  hosts?: string[];
   settings?: Record<string, string>;
+  addresses?: Record<string, string>;
 }
+
+export type SharedStack = { ranks: number[]; site: string | null; frames: string[] };
+export type Leak = { ranks: number[]; what: string; site: string; count: number; per_minute: number };
+export type Lateness = { rank: number; group: string; late_ms: number; share: number; gc_share: number };
+export type Raised = { type: string; message: string; site: string; traceback: string };
 
 export interface Culprit {
   rank: number;
@@ -55,10 +81,9 @@ export interface Culprit {
   pid: number | null;
   state: string | null;
   site: string | null;
-  step: number | null;
   stack: string[] | null;
   stack_source: string | null;
-  error: { type: string; message: string; site: string; traceback: string } | null;
+  error: Raised | null;
 }
 
 export interface Call {
@@ -78,11 +103,86 @@ export interface Wait extends Pick<Call, "ranks" | "op" | "group" | "seq" | "sit
   waits_for: number[];
 }
 
+export interface Host {
+  host: string | null;
+  reported_us: number | null;
+  ranks: number[];
+  states: RankState[];
+  activities: string[];
+  steps: number[];
+}
+
+export interface Hosts {
+  counts: Partial<Record<RankState, number>>;
+  hooks: Record<string, number>;
+  hosts: Host[];
+}
+
+export interface Operation {
+  rank: number;
+  group: string | null;
+  seq: number | null;
+  op: string;
+  dtype: string | null;
+  count: number;
+  bytes: number;
+  peer: number | null;
+  state: string;
+  site: string | null;
+  step: number;
+}
+
+export interface Event extends Operation {
+  enqueued_us: number;
+  started_us: number | null;
+  finished_us: number | null;
+  reduction: string | null;
+  shape: number[] | null;
+}
+
+export interface RankDetail {
+  rank: number;
+  host: string;
+  pid: number | null;
+  hook: string | null;
+  state: RankState;
+  activity: string;
+  step: number;
+  operations: number;
+  versions: Record<string, string>;
+  settings: Record<string, string>;
+  started_us: number | null;
+  reported_us: number;
+  progress_us: number | null;
+  dropped_events: number;
+  open: Event[];
+  recent: Event[];
+  stack: { taken_us: number; current: boolean; source: string; site: string | null; frames: string[] } | null;
+  error: Raised | null;
+  exit: { code: number | null; signal: number | null; site: string | null } | null;
+  groups: Membership[];
+  held: { kind: HeldKind; site: string | null; count: number }[];
+  held_history: Record<HeldKind | "at_us", number[]>;
+}
+
+export interface Group {
+  group: string;
+  members: RankSet;
+  size: number;
+  backend: string;
+  description: string;
+}
+
+export interface Membership extends Omit<Group, "size"> {
+  entered: number;
+  finished: number;
+  destroyed: boolean;
+}
+
 export interface Connection {
   rank: number;
   host: string;
   group: string | null;
-  members: string | null;
   phase: string;
   state: "started" | "completed" | "failed" | "unknown";
   started_us: number;
@@ -90,26 +190,41 @@ export interface Connection {
   error: string | null;
 }
 
-export interface Span {
-  rank: number;
+export interface PhaseSummary {
+  phase: string;
   group: string | null;
-  seq: number | null;
-  op: string;
-  dtype: string | null;
-  count: number | null;
-  bytes: number | null;
-  state: string;
-  site: string | null;
-  step: number | null;
+  members: RankSet | null;
+  ranks: number;
+  started_us: number;
+  median_ms: number;
+  slowest: Connection;
+  last_rank: number;
+  unfinished: RankSet;
+  failed: RankSet;
+  absent: RankSet;
+}
+
+export interface Connections {
+  connections: Connection[];
+  total: number;
+  phases: PhaseSummary[];
+}
+
+export interface Span extends Operation {
   start_us: number;
   end_us: number;
   open: boolean;
+  waiting_us: number | null;
+  trouble: "hung" | "leaked" | null;
 }
 
 export interface Heatmap {
-  ranks_per_row: number;
+  start_us: number;
   bin_us: number;
+  ranks_per_row: number;
+  rows: RankSet[];
   share: number[][];
+  waiting: number[][];
 }
 
 export interface Timeline {
@@ -117,10 +232,72 @@ export interface Timeline {
   end_us: number;
   first_us: number;
   now_us: number;
+  expired_us: number | null;
   world_size: number;
   truncated: boolean;
   spans: Span[];
   heatmap: Heatmap | null;
+  steps: { step: number; at_us: number }[];
+  marks: { name: string | null; start_us: number; end_us: number }[];
+  findings: Pick<Finding, "id" | "kind" | "summary" | "opened_us" | "closed_us">[];
+}
+
+export interface Member extends Event {
+  host: string | null;
+  arrival_us: number;
+  duration_us: number;
+  waiting_us: number | null;
+}
+
+export interface Collective {
+  group: string;
+  seq: number;
+  op: string;
+  size: number;
+  absent: RankSet;
+  unseen: RankSet;
+  last_rank: number;
+  spread_us: number;
+  transfer_us: number | null;
+  algorithm_gb_per_s: number | null;
+  bus_gb_per_s: number | null;
+  variants: (Omit<Call, "ranks" | "group" | "seq"> & { ranks: RankSet })[];
+  members: Member[];
+}
+
+export type Part = "compute" | "waiting" | "transfer";
+
+export interface Bandwidth {
+  op: string;
+  ranks: number;
+  bytes: number;
+  calls: number;
+  transfer_us: number;
+  algorithm_gb_per_s: number;
+  bus_gb_per_s: number;
+}
+
+export interface SiteCost {
+  site: string | null;
+  op: string;
+  calls: number;
+  bytes: number;
+  waiting_s: number;
+  transfer_s: number;
+  share: number;
+}
+
+export interface Performance {
+  start_us: number;
+  end_us: number;
+  operations: number;
+  step_ms: number | null;
+  steps: Record<"step" | "at_us" | "count" | "mean_ms" | "max_ms", number[]>;
+  shares: Record<Part, number> | null;
+  ranks: Record<Part | "rank" | "late_ms" | "late_share", number[]>;
+  bandwidth: Bandwidth[];
+  sites: SiteCost[];
+  bubbles: { share: number; rank: number[]; micro_steps: number[]; idle: number[] } | null;
 }
 
 /** The part of plotly.js that the dashboard uses. */
@@ -130,8 +307,7 @@ export interface Plotly {
 }
 
 export interface Plot extends HTMLElement {
-  on(name: string, listener: (change: Record<string, number | undefined>) => void): void;
-  removeAllListeners(name: string): void;
+  on?(name: string, listener: (detail: unknown) => void): void;
 }
 
 declare global {

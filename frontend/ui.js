@@ -1,85 +1,224 @@
-/** Preact with htm's templates, and the small pieces that every page uses. */
+/** Preact with htm's templates, and the small pieces that every view uses. */
 
+import { rankUrl } from "./address.js";
+import { formatCount, formatShare } from "./format.js";
+import { icon } from "./icons.js";
+import { useEffect, useLayoutEffect, useRef, useState } from "./vendor/hooks.js";
 import htm from "./vendor/htm.js";
-import { useEffect } from "./vendor/hooks.js";
 import { h } from "./vendor/preact.js";
+
+/** @import { Status } from "./types.js" */
+/** @typedef {"bad" | "warn" | "good" | "calm"} Tone */
 
 /** Values put into a template become text or attributes, never markup. */
 export const html = htm.bind(h);
 
 /** @param {string} title */
 export function useTitle(title) {
-  useEffect(() => {
+  useLayoutEffect(() => {
     document.title = `${title} · rankwatch`;
   }, [title]);
 }
 
-/** @typedef {"bad" | "warn" | "good" | "calm"} Tone */
+/** A reference to give an element, and that element's width, which is 0 until it is measured. */
+export function useWidth() {
+  const holder = useRef(/** @type {HTMLElement | null} */ (null));
+  const [widthPx, setWidthPx] = useState(0);
+  useLayoutEffect(() => {
+    const element = /** @type {HTMLElement} */ (holder.current);
+    const observer = new ResizeObserver(() => setWidthPx(element.clientWidth));
+    observer.observe(element);
+    setWidthPx(element.clientWidth);
+    return () => observer.disconnect();
+  }, []);
+  return /** @type {const} */ ([holder, widthPx]);
+}
 
 /**
  * Each status has a sign and a word besides its colour. The order is that of the jobs list.
- * @type {Record<import("./types.js").Status, {tone: Tone, sign: string}>}
+ * @type {Record<Status, {tone: Tone, sign: import("./icons.js").IconName}>}
  */
 export const STATUSES = {
-  hung: { tone: "bad", sign: "■" },
-  failed: { tone: "bad", sign: "✕" },
-  degraded: { tone: "warn", sign: "▲" },
-  unknown: { tone: "calm", sign: "?" },
-  starting: { tone: "calm", sign: "○" },
-  healthy: { tone: "good", sign: "●" },
-  finished: { tone: "calm", sign: "✓" },
+  hung: { tone: "bad", sign: "pause" },
+  failed: { tone: "bad", sign: "close" },
+  degraded: { tone: "warn", sign: "warning" },
+  unknown: { tone: "calm", sign: "help" },
+  starting: { tone: "calm", sign: "ring" },
+  healthy: { tone: "good", sign: "dot" },
+  finished: { tone: "calm", sign: "check" },
 };
 
-/** @param {{status: import("./types.js").Status}} props */
+/** @param {{status: Status, imported: boolean}} job */
+export const hasEnded = ({ status, imported }) =>
+  imported || status === "finished" || status === "failed";
+
+/** @param {{status: Status}} props */
 export function StatusBadge({ status }) {
   const { tone, sign } = STATUSES[status];
-  return html`<span class="badge ${tone}" data-status=${status}>
-    <span aria-hidden="true">${sign}</span>${status}
-  </span>`;
+  return html`<span class="badge ${tone}" data-status=${status}>${icon(sign)}${status}</span>`;
 }
 
-/** @param {{headings: string[], rows: unknown[][], label: string}} props */
-export function Table({ headings, rows, label }) {
-  return html`<div class="scroll">
-    <table aria-label=${label}>
-      <thead>
-        <tr>${headings.map((heading) => html`<th scope="col">${heading}</th>`)}</tr>
-      </thead>
-      <tbody>
-        ${rows.map((row) => html`<tr>${row.map((cell) => html`<td>${cell}</td>`)}</tr>`)}
-      </tbody>
-    </table>
-  </div>`;
+/** @param {{title: string, note?: unknown, tools?: unknown, children?: unknown}} props */
+export function Card({ title, note, tools, children }) {
+  return html`<section class="card" aria-label=${title}>
+    <header>
+      <h2>${title}</h2>
+      <span class="muted note">${note}</span>
+      ${tools && html`<div class="tools">${tools}</div>`}
+    </header>
+    ${children}
+  </section>`;
 }
 
 /**
- * Named values in a list. Those that are not known are left out.
- * @param {{pairs: [string, unknown][]}} props
+ * A heading that begins with "#" is that of a column of numbers. Rows past `limit` come on request.
+ * @template Row
+ * @param {{label: string, headings: string[], rows: Row[], cells: (row: Row) => unknown[],
+ *   limit?: number, classOf?: (row: Row) => string}} props
  */
-export function Facts({ pairs }) {
-  const known = pairs.filter(([, value]) => value != null && value !== "");
-  return html`<dl class="facts">
+export function Table({ label, headings, rows, cells, limit = 50, classOf }) {
+  const [extra, setExtra] = useState(0);
+  const classes = headings.map((heading) => (heading.startsWith("#") ? "number" : undefined));
+  const shown = rows.slice(0, limit + extra);
+  /** @param {Row} row */
+  const line = (row) =>
+    html`<tr class=${classOf?.(row)}>
+      ${cells(row).map((cell, at) => html`<td class=${classes[at]}>${cell ?? "–"}</td>`)}
+    </tr>`;
+  return html`<div class="scroll">
+    <table aria-label=${label}>
+      <thead>
+        <tr>
+          ${headings.map(
+            (text, at) => html`<th scope="col" class=${classes[at]}>${text.replace(/^#/, "")}</th>`,
+          )}
+        </tr>
+      </thead>
+      <tbody>
+        ${shown.map(line)}
+      </tbody>
+    </table>
+    <${More} left=${rows.length - shown.length} onClick=${() => setExtra(2 * extra + 100)} />
+  </div>`;
+}
+
+/** @param {{left: number, onClick: () => void}} props */
+export function More({ left, onClick }) {
+  if (left <= 0) return null;
+  return html`<button class="more" onClick=${onClick}>Show more (${formatCount(left)} left)</button>`;
+}
+
+/**
+ * Named values. Those that are not known are left out.
+ * @param {{pairs: [string, unknown][], layout?: "row" | "list" | "tiles"}} props
+ */
+export function Facts({ pairs, layout = "row" }) {
+  const known = pairs.filter(([, value]) => value != null && value !== "" && value !== false);
+  if (known.length === 0) return null;
+  return html`<dl class="facts ${layout}">
     ${known.map(([name, value]) => html`<div><dt>${name}</dt><dd>${value}</dd></div>`)}
   </dl>`;
 }
 
 /** @param {string | null | undefined} text */
-export function code(text) {
-  return text ? html`<code>${text}</code>` : null;
+export const code = (text) => (text ? html`<code>${text}</code>` : null);
+
+/** @param {number} rank */
+export const rankLink = (rank) => html`<a class="unbroken" href=${rankUrl(rank)}>rank ${rank}</a>`;
+
+/** @param {number} share from 0 to 1 */
+export const meter = (share) =>
+  html`<span class="meter"><i><b style=${{ width: `${Math.min(1, share) * 100}%` }} /></i>
+    ${formatShare(share)}</span>`;
+
+/** A legend's entry. @param {string} colour a variable of theme.css @param {unknown} label */
+export const swatch = (colour, label) =>
+  html`<span><i class="swatch" style=${{ color: `var(${colour})` }} />${label}</span>`;
+
+/**
+ * @param {{label: string, choices: [string, string][], value: string | null,
+ *   onChoose: (value: string) => void}} props
+ */
+export function Segments({ label, choices, value, onChoose }) {
+  return html`<div class="segments" role="group" aria-label=${label}>
+    ${choices.map(
+      ([key, text]) =>
+        html`<button aria-pressed=${key === value} onClick=${() => onChoose(key)}>${text}</button>`,
+    )}
+  </div>`;
 }
 
 /**
- * Says that what is on the page has stopped updating.
- * @param {{failure: import("./api.js").Failure | null, what?: string}} props
+ * A list of choices whose first, `all`, is the empty value.
+ * @param {{label: string, all: string, choices: [string, string][], value: string,
+ *   onChoose: (value: string) => void}} props
  */
-export function FailureNotice({ failure, what }) {
-  if (!failure) return null;
-  return html`<p class="notice warn" role="alert">
-    ${
-      failure.status === 0
-        ? html`<strong>The connection to the server is lost.</strong> What you see may be out of date.`
-        : html`<strong>The server could not give ${what ?? "an answer"}:</strong> ${failure.message}.`
-    }
-    ${" "}Trying again every second.
-  </p>`;
+export function Choice({ label, all, choices, value, onChoose }) {
+  const listed = !value || choices.some(([key]) => key === value);
+  const options = [["", all], ...(listed ? [] : [[value, value]]), ...choices];
+  /** @param {{currentTarget: HTMLSelectElement}} event */
+  const choose = (event) => onChoose(event.currentTarget.value);
+  return html`<select aria-label=${label} class=${value && "set"} value=${value} onChange=${choose}>
+    ${options.map(([key, text]) => html`<option key=${key} value=${key}>${text}</option>`)}
+  </select>`;
+}
+
+/** The field that "/" goes to. @param {{label: string, value: string, onInput: (text: string) => void}} props */
+export function Search({ label, value, onInput }) {
+  /** @param {{currentTarget: HTMLInputElement}} event */
+  const type = (event) => onInput(event.currentTarget.value);
+  return html`<label class="search">
+    ${icon("search")}
+    <input type="search" aria-label=${label} placeholder=${label} value=${value} onInput=${type} />
+    <kbd>/</kbd>
+  </label>`;
+}
+
+/** @param {string} text */
+async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // Browsers keep that API from pages served by plain HTTP, as most on a cluster are.
+    /** @param {ClipboardEvent} event */
+    const fill = (event) => {
+      event.clipboardData?.setData("text/plain", text);
+      event.preventDefault();
+    };
+    document.addEventListener("copy", fill);
+    const copied = document.execCommand("copy");
+    document.removeEventListener("copy", fill);
+    return copied;
+  }
+}
+
+/** @param {{label: string, text: () => string}} props */
+export function CopyButton({ label, text }) {
+  const [outcome, setOutcome] = useState("");
+  useEffect(() => {
+    const timer = setTimeout(() => setOutcome(""), 2500);
+    return () => clearTimeout(timer);
+  }, [outcome]);
+  const press = async () => setOutcome((await copy(text())) ? "Copied" : "The browser refused");
+  return html`<button class="copy" aria-live="polite" onClick=${press}>
+    ${icon(outcome === "Copied" ? "check" : "copy")}${outcome || label}
+  </button>`;
+}
+
+/** @param {{children?: unknown}} props */
+export const Empty = ({ children }) => html`<p class="empty">${children}</p>`;
+
+/**
+ * Stands in for a document that has not come, or says why it has stopped updating. A lost
+ * connection is said once, by the top bar.
+ * @param {{data: unknown, failure: import("./api.js").Failure | null, what: string}} props
+ */
+export function Progress({ data, failure, what }) {
+  if (failure?.status) {
+    return html`<p class="notice warn" role="alert">
+      <strong>The server could not give ${what}:</strong> ${failure.message}.
+    </p>`;
+  }
+  return data ? null : html`<div class="skeleton" role="status" aria-label="Loading ${what}" />`;
 }

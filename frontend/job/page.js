@@ -1,103 +1,116 @@
-/** A job's page: its verdict, then the timeline, the connections and what it has recovered from. */
+/** A job's page: its heading, and the view that the address names. */
 
-import { getJson, jobPath, usePoll } from "../api.js";
-import { formatCount, formatMoment, plural, spaced } from "../format.js";
-import { TimelineSection } from "../timeline/section.js";
-import { FailureNotice, html, StatusBadge, STATUSES, useTitle } from "../ui.js";
-import { ConnectionsSection } from "./connections.js";
-import { ClosedFindings, OpenFinding } from "./finding.js";
+import { changedUrl, go, ROOT } from "../address.js";
+import { getJson, getPart, jobPath, usePoll } from "../api.js";
+import { Connections } from "../connections/view.js";
+import { spaced } from "../format.js";
+import { useKeys } from "../keys.js";
+import { Performance } from "../performance/view.js";
+import { Ranks } from "../ranks/view.js";
+import { Timeline } from "../timeline/view.js";
+import { hasEnded, html, Progress, useTitle } from "../ui.js";
+import { useMemo } from "../vendor/hooks.js";
+import { toneOf } from "../verdict/answers.js";
+import { Caveats, Title } from "./heading.js";
+import { History } from "./history.js";
+import { Overview } from "./overview.js";
 
-/** @import { Health, Status } from "../types.js" */
+/** @import { Health, Hosts } from "../types.js" */
+/**
+ * @typedef {object} ViewProps
+ * @property {Health} health
+ * @property {URLSearchParams} query
+ * @property {Hosts | null} hosts
+ * @property {import("../api.js").Failure | null} hostsFailure
+ * @property {(rank: number) => string | null} hostOf
+ */
 
-/** What to say when there is no open finding. @type {Partial<Record<Status, string>>} */
-const PLAIN_VERDICTS = {
-  starting: "The ranks are starting and connecting.",
-  healthy: "No hang, mismatch, straggler or leak.",
-  finished: "The job has ended, with no open finding.",
-  failed: "The job has failed.",
-  unknown: "There is too little data for a verdict.",
-};
+const VIEWS = [
+  { name: "", label: "Overview", View: Overview },
+  { name: "timeline", label: "Timeline", View: Timeline },
+  { name: "ranks", label: "Ranks", View: Ranks },
+  { name: "connections", label: "Connections", View: Connections },
+  { name: "performance", label: "Performance", View: Performance },
+  { name: "findings", label: "Findings", View: History },
+];
 
-/** @param {{health: Health}} props */
-function Attempts({ health }) {
-  if (health.attempts < 2) return null;
-  /** @param {{currentTarget: HTMLSelectElement}} event */
-  function open({ currentTarget: { value } }) {
-    // The newest has no number in its address, so that its page follows a restart.
-    const query = Number(value) === health.attempts ? "" : `?attempt=${value}`;
-    location.assign(jobPath(health.job) + query);
+/** Zoom and filters go along to another view. @param {string} view */
+const viewUrl = (view) => changedUrl({ view, rank: null, finding: null, search: null, state: null });
+
+/** @param {Health} health @returns {Promise<Hosts>} */
+async function loadHosts(health) {
+  const first = await getPart(health, "hosts");
+  for (let page = first; page.next_cursor; first.hosts.push(...page.hosts)) {
+    page = await getPart(health, "hosts", { cursor: page.next_cursor });
   }
-  const numbers = Array.from({ length: health.attempts }, (_, index) => health.attempts - index);
-  return html`<select aria-label="Attempt" value=${health.attempt} onChange=${open}>
-    ${numbers.map((n) => html`<option value=${n}>${`Attempt ${n} of ${health.attempts}`}</option>`)}
-  </select>`;
+  return first;
 }
 
-/** What limits the verdict. @param {{health: Health}} props */
-function Caveats({ health }) {
-  const reasons = Object.entries(health.dropped_by_reason)
-    .filter(([, count]) => count > 0)
-    .map(([reason, count]) => `${spaced(reason)}: ${formatCount(count)}`);
-  return html`
-    ${
-      health.attempt < health.attempts &&
-      html`<p class="notice calm">
-      This is an earlier attempt. <a href=${jobPath(health.job)}>Go to the latest</a>.
-    </p>`
-    }
-    ${health.note && html`<p class="notice calm">${health.note}</p>`}
-    ${
-      health.dropped_events > 0 &&
-      html`<p class="notice warn">
-      <strong>${plural(health.dropped_events, "event")} dropped</strong>
-      ${reasons.length > 0 && ` (${reasons.join(", ")})`}. The timeline has gaps.
-    </p>`
-    }
-  `;
-}
-
-/** @param {{health: Health}} props */
-function Attempt({ health }) {
+/** @param {{health: Health, query: URLSearchParams}} props */
+function Attempt({ health, query }) {
   const open = health.findings.filter((finding) => finding.open);
-  const plainVerdict = open.length === 0 && PLAIN_VERDICTS[health.status];
+  const { data: hosts, failure: hostsFailure } = usePoll(
+    () => loadHosts(health),
+    [health.status, open[0]?.id],
+    { everyMs: hasEnded(health) ? 10_000 : Math.min(5000, 1000 + health.world_size) },
+  );
+  const hostOf = useMemo(() => {
+    const names = new Map(hosts?.hosts.flatMap(({ host, ranks }) => ranks.map((rank) => [rank, host])));
+    return (/** @type {number} */ rank) => names.get(rank) ?? null;
+  }, [hosts]);
+  useKeys({
+    ...Object.fromEntries(VIEWS.map(({ name }, at) => [at + 1, () => go(viewUrl(name))])),
+    c: () => /** @type {HTMLElement | null} */ (document.querySelector(".verdict .copy"))?.click(),
+  });
+
+  const current = VIEWS.find(({ name }) => name === query.get("view")) ?? VIEWS[0];
+  const props = { health, query, hosts, hostsFailure, hostOf };
+  const [cause] = open;
+  /** @param {(typeof VIEWS)[number]} view @param {number} at */
+  const tab = (view, at) =>
+    html`<a href=${viewUrl(view.name)} aria-current=${view === current ? "page" : undefined} aria-keyshortcuts=${at + 1}>
+      ${view.label}${view.View === History && cause && html`<span class="count ${toneOf(cause)}">${open.length}</span>`}
+    </a>`;
   return html`
-    <div class="title">
-      <h1>${health.job}</h1>
-      <${StatusBadge} status=${health.status} />
-      <span class="muted last">
-        ${plural(health.world_size, "rank")} · started ${formatMoment(health.started_us)} · last
-        report ${formatMoment(health.updated_us)}
-      </span>
-      <${Attempts} health=${health} />
+    <div class="heading">
+      <${Title} ...${props} />
+      <nav class="tabs" aria-label="Views">${VIEWS.map(tab)}</nav>
     </div>
-    <${Caveats} health=${health} />
+    <${Caveats} ...${props} />
     ${
-      plainVerdict &&
-      html`<p class="card verdict plain ${STATUSES[health.status].tone}">${plainVerdict}</p>`
+      cause &&
+      ![Overview, History].includes(current.View) &&
+      html`<a class="notice reminder ${toneOf(cause)}" href=${viewUrl("")}>
+        <span class="tag">${spaced(cause.kind)}</span>${cause.summary}
+      </a>`
     }
-    ${open.map((finding) => html`<${OpenFinding} key=${finding.id} finding=${finding} />`)}
-    <${TimelineSection} health=${health} />
-    <${ConnectionsSection} health=${health} />
-    <${ClosedFindings} findings=${health.findings.filter((finding) => !finding.open)} />
+    <${current.View} key=${current.name} ...${props} />
   `;
 }
 
-/** @param {{job: string, attempt: string | null}} props */
-export function JobPage({ job, attempt }) {
+/** @param {{job: string, attempt: number | null, query: URLSearchParams}} props */
+export function JobPage({ job, attempt, query }) {
   const { data: health, failure } = usePoll(
-    () => /** @type {Promise<Health>} */ (getJson(`${jobPath(job)}/health`, { attempt })),
-    [job, attempt],
+    /** @returns {Promise<Health>} */
+    () => getJson(`${jobPath(job)}/health`, { attempt }),
+    [],
+    { vital: true },
   );
-  useTitle(health ? `${health.status} · ${job}` : job);
-  if (failure?.status === 404) {
+  const missing = failure?.status === 404;
+  useTitle(health && !missing ? `${health.status} · ${job}` : job);
+  if (missing) {
+    const name = attempt ? `attempt ${attempt} of ${job}` : job;
     return html`<section class="card lone">
-      <h1>Waiting for ${attempt && `attempt ${attempt} of `}${job}</h1>
-      <p>The server has not heard of it yet. This page opens by itself once a rank reports.</p>
-      <p><a href="/">See the jobs that it knows</a></p>
+      <h1>${health ? `The server no longer has ${name}` : `Waiting for ${name}`}</h1>
+      <p class="muted">
+        ${health ? "It was deleted, or has expired." : "The server has not heard of it yet, or has deleted it."}
+        ${" "}This page opens by itself once a rank reports.
+      </p>
+      <p><a href=${ROOT}>See the jobs that it has</a></p>
     </section>`;
   }
   return html`
-    <div class="pinned"><${FailureNotice} failure=${failure} what="the verdict" /></div>
-    ${health && html`<${Attempt} key=${health.attempt} health=${health} />`}
+    <${Progress} data=${health} failure=${failure} what="the verdict" />
+    ${health && html`<${Attempt} key=${health.attempt} ...${{ health, query }} />`}
   `;
 }

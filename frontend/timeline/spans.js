@@ -5,83 +5,88 @@
 
 // Bands are parts of a rank's row, which runs from -0.5 at its top to 0.5.
 /** @type {[number, number]} */
-const MAIN_BAND = [-0.26, 0.36];
+export const MAIN_BAND = [-0.24, 0.38];
 /** @type {[number, number]} */
 const MARK_BAND = [-0.42, -0.3];
 
 /** @param {string} label @param {string} colour a CSS variable @param {Partial<Look>} [rest] */
 const look = (label, colour, rest) => ({ label, colour, band: MAIN_BAND, ...rest });
 
-/** In the order of drawing. Trouble is hatched, so that it is not told by colour alone. */
+/** In the order of drawing. Waiting is thinner and trouble is hatched, so that colour alone tells neither. */
 export const LOOKS = {
   connecting: look("connecting or teardown", "--op-grey"),
+  pipeline: look("pipeline run", "--line-strong", { band: MARK_BAND }),
   span: look("span", "--op-violet", { band: MARK_BAND }),
+  micro_step: look("micro-step", "--op-green", { band: MARK_BAND }),
   gc: look("garbage collection", "--op-orange", { band: MARK_BAND }),
-  step: look("step", "--muted", { band: MARK_BAND }),
+  waiting: look("waiting for peers", "--waiting", { band: [-0.1, 0.24] }),
   recv: look("recv", "--op-sand"),
   send: look("send", "--op-violet"),
-  barrier: look("barrier", "--op-yellow"),
+  barrier: look("barrier", "--muted"),
   other: look("other collectives", "--op-olive"),
   all_reduce: look("all_reduce", "--op-blue"),
   all_gather: look("all_gather", "--op-green"),
   reduce_scatter: look("reduce_scatter", "--op-sky"),
   all_to_all: look("all_to_all", "--op-orange"),
   broadcast: look("broadcast", "--op-pink"),
+  leaked: look("leaked", "--warn", { hatch: "|", band: [0.2, 0.48] }),
   failed: look("failed", "--bad", { hatch: "x" }),
-  hung: look("stuck", "--bad", { hatch: "/" }),
+  hung: look("hung", "--bad", { hatch: "/" }),
 };
 
-const MARKS = ["span", "gc", "step"];
+const MARKS = ["span", "gc", "step", "micro_step", "pipeline"];
 const LIFECYCLE = ["rendezvous", "create_group", "destroy_group"];
+export const OPERATIONS = [
+  "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather",
+  "scatter", "barrier", "monitored_barrier", "send", "recv", "other",
+]; // prettier-ignore
 
-/** @param {Span} span */
-export const isMark = (span) => MARKS.includes(span.op);
+/** @param {{op: string}} span */
+export const isMark = ({ op }) => MARKS.includes(op);
 
-/** @param {Span} span */
-export const isLifecycle = (span) => LIFECYCLE.includes(span.op);
+/** @param {{op: string}} span */
+export const isLifecycle = ({ op }) => LIFECYCLE.includes(op);
+
+/** @param {{op: string}} span */
+export const isMessage = ({ op }) => op === "send" || op === "recv";
 
 /** Findings about ranks that cannot go on. @param {Finding[]} findings */
 export function blocking(findings) {
   return findings.filter(({ open, kind }) => open && kind !== "leak" && kind !== "straggler");
 }
 
-/** An operation in flight on a job that still moves is younger than this. */
-const STUCK_AFTER_US = 1e6;
-
-/**
- * @param {Finding[]} findings
- * @returns {(span: Span) => Look}
- */
-export function chooseLooks(findings) {
-  const involved = new Set(blocking(findings).flatMap((one) => one.waiting.concat(one.culprits)));
-  const doomed = blocking(findings).some(({ kind }) => kind === "dead_rank");
-  return (span) => {
-    if (!isMark(span)) {
-      const stuck = doomed || span.end_us - span.start_us >= STUCK_AFTER_US;
-      if (span.open && stuck && involved.has(span.rank)) return LOOKS.hung;
-      if (span.state === "failed") return LOOKS.failed;
-    }
-    if (isLifecycle(span)) return LOOKS.connecting;
-    if (span.op === "monitored_barrier") return LOOKS.barrier;
-    return /** @type {Record<string, Look>} */ (LOOKS)[span.op] ?? LOOKS.other;
-  };
+/** @param {string} op @returns {Look} */
+export function lookOfOp(op) {
+  if (isLifecycle({ op })) return LOOKS.connecting;
+  if (op === "monitored_barrier") return LOOKS.barrier;
+  return /** @type {Record<string, Look>} */ (LOOKS)[op] ?? LOOKS.other;
 }
 
-/** A step is drawn as a tick at its start. @param {Span} span */
-export const drawnEndUs = (span) => (span.op === "step" ? span.start_us : span.end_us);
+/** The stretches that a span is drawn as. @param {Span} span @returns {[Look, number, number][]} */
+export function piecesOf(span) {
+  const { start_us, end_us, waiting_us, trouble } = span;
+  if (span.op === "step") return []; // steps are marked above all rows
+  if (trouble) return [[LOOKS[trouble], start_us, end_us]];
+  if (span.state === "failed" && !isMark(span)) return [[LOOKS.failed, start_us, end_us]];
+  if (!waiting_us) return [[lookOfOp(span.op), start_us, end_us]];
+  const metUs = Math.min(end_us, start_us + waiting_us);
+  if (span.open && metUs === end_us) return [[LOOKS.waiting, start_us, end_us]];
+  return [
+    [LOOKS.waiting, start_us, metUs],
+    [lookOfOp(span.op), metUs, end_us],
+  ];
+}
 
 /**
  * The nearest span within `reachUs`, and the shortest of several that overlap.
  * @param {Span[]} spans
- * @param {{row: number, atUs: number, reachUs: number}} pointer
+ * @param {{rank: number, onMarks: boolean, atUs: number, reachUs: number}} pointer
  */
-export function spanAt(spans, { row, atUs, reachUs }) {
-  const rank = Math.round(row);
-  const onMarks = row - rank < MAIN_BAND[0];
+export function spanAt(spans, { rank, onMarks, atUs, reachUs }) {
   /** @param {Span} span */
-  const awayUs = (span) => Math.max(0, span.start_us - atUs, atUs - drawnEndUs(span));
-  return spans
-    .filter((span) => span.rank === rank && isMark(span) === onMarks && awayUs(span) <= reachUs)
-    .sort((a, b) => awayUs(a) - awayUs(b) || a.end_us - a.start_us - (b.end_us - b.start_us))
-    .at(0);
+  const awayUs = (span) => Math.max(0, span.start_us - atUs, atUs - span.end_us);
+  const near = spans
+    .filter((span) => span.rank === rank && span.op !== "step" && awayUs(span) <= reachUs)
+    .sort((a, b) => awayUs(a) - awayUs(b) || a.end_us - a.start_us - (b.end_us - b.start_us));
+  return near.find((span) => isMark(span) === onMarks) ?? near.at(0);
 }

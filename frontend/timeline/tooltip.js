@@ -1,74 +1,94 @@
 /** What lies under the pointer. Plotly's own hover knows points, but not the inside of a span. */
 
-import {
-  formatBytes,
-  formatClock,
-  formatCount,
-  formatDuration,
-  formatShare,
-  nameCall,
-} from "../format.js";
+import { formatClock, formatCount, formatData, formatDuration, formatShare, nameCall, spaced } from "../format.js";
 import { code, Facts, html } from "../ui.js";
-import { MARGIN, rowHeightPx, usPerPx } from "./figure.js";
-import { spanAt } from "./spans.js";
+import { placeAt } from "./scene.js";
+import { isMark, MAIN_BAND, spanAt } from "./spans.js";
 
-/** @import { Span, Timeline } from "../types.js" */
+/** @import { Span } from "../types.js" */
+/** @import { Scene } from "./scene.js" */
+/** @typedef {{xPx: number, yPx: number, widthPx: number}} Point */
 /** @typedef {{title: string, pairs: [string, unknown][]}} Description */
 
 const REACH_PX = 4;
 const OFFSET_PX = 14;
 
+/** @param {Scene} scene @param {Point} point */
+export function spanUnder(scene, point) {
+  const { row, atUs, pixelUs } = placeAt(scene, point);
+  const onMarks = row - Math.round(row) < MAIN_BAND[0];
+  const pointer = { rank: scene.ranks[Math.round(row)], onMarks, atUs, reachUs: REACH_PX * pixelUs };
+  return spanAt(scene.timeline.spans, pointer);
+}
+
 /** @param {Span} span @returns {Description} */
 function describeSpan(span) {
-  const duration = formatDuration((span.end_us - span.start_us) / 1e6);
-  const size = span.count ? `${formatCount(span.count)} × ${span.dtype ?? "elements"}` : null;
+  const { open, waiting_us, trouble } = span;
+  const tookUs = span.end_us - span.start_us;
   return {
     title: `${nameCall(span)} on rank ${span.rank}`,
     pairs: [
       ["Group", span.group],
-      ["Data", size && span.bytes ? `${size}, ${formatBytes(span.bytes)}` : size],
-      ["State", span.open ? `${span.state}, still open` : span.state],
+      ["Root or peer", span.peer],
+      ["Data", formatData(span)],
+      ["State", !isMark(span) && (open ? `${trouble ?? span.state}, still open` : span.state)],
       ["Began", formatClock(span.start_us, 6)],
-      ["Duration", span.open ? `${duration} so far` : duration],
+      ["Duration", formatDuration(tookUs / 1e6) + (open ? " so far" : "")],
+      ["Waiting for peers", waiting_us !== null && formatDuration(waiting_us / 1e6)],
+      ["Transfer", waiting_us !== null && !open && formatDuration((tookUs - waiting_us) / 1e6)],
       ["Step", span.step || null],
-      [span.op === "span" ? "Name" : "Call site", code(span.site)],
+      [isMark(span) ? "Name" : "Call site", code(span.site)],
     ],
   };
 }
 
-/** @param {Timeline} timeline @param {number} row @param {number} atUs @returns {Description | null} */
-function describeBin({ heatmap, start_us, world_size }, row, atUs) {
+/** @param {Scene} scene @param {Point} point @returns {Description | null} */
+function describeBin(scene, point) {
+  const { heatmap } = scene.timeline;
   if (!heatmap) return null;
+  const { row, atUs } = placeAt(scene, point);
   const line = Math.floor(Math.round(row) / heatmap.ranks_per_row);
-  const bin = Math.floor((atUs - start_us) / heatmap.bin_us);
-  const share = heatmap.share[line]?.[bin];
+  const bin = Math.floor((atUs - heatmap.start_us) / heatmap.bin_us);
+  const [share, waiting] = [heatmap.share[line]?.[bin], heatmap.waiting[line]?.[bin]];
   if (share === undefined) return null;
-  const first = line * heatmap.ranks_per_row;
-  const last = Math.min(world_size, first + heatmap.ranks_per_row) - 1;
   return {
-    title: first === last ? `rank ${first}` : `ranks ${first}–${last}`,
+    title: `${heatmap.ranks_per_row > 1 ? "ranks" : "rank"} ${heatmap.rows[line]}`,
     pairs: [
-      ["Communicating", `${formatShare(share)} of ${formatDuration(heatmap.bin_us / 1e6)}`],
-      ["From", formatClock(start_us + bin * heatmap.bin_us, 3)],
+      ["From", `${formatClock(heatmap.start_us + bin * heatmap.bin_us, 3)}, for ${formatDuration(heatmap.bin_us / 1e6)}`],
+      ["Waiting for peers", formatShare(waiting)],
+      ["Transfer", formatShare(Math.max(0, share - waiting))],
     ],
   };
 }
 
-/** @param {{scene: import("./figure.js").Scene, xPx: number, yPx: number}} props */
-export function Tooltip({ scene, xPx, yPx }) {
-  const { timeline, stretch, rows, widthPx } = scene;
-  const row = rows[0] + (yPx - MARGIN.t) / rowHeightPx(scene);
-  const atUs = stretch.startUs + (xPx - MARGIN.l) * usPerPx(scene);
-  if (row < rows[0] || row > rows[1] || atUs < stretch.startUs || atUs > stretch.endUs) return null;
-  const span = spanAt(timeline.spans, { row, atUs, reachUs: REACH_PX * usPerPx(scene) });
-  const description = span ? describeSpan(span) : describeBin(timeline, row, atUs);
+/** @param {Scene} scene @param {Point} point @returns {Description | null} */
+function describeLane(scene, point) {
+  const { findings, marks, steps } = scene.timeline;
+  const { atUs, pixelUs } = placeAt(scene, point);
+  const finding = findings.find(({ opened_us }) => Math.abs(opened_us - atUs) < 60 * pixelUs);
+  if (finding) return { title: spaced(finding.kind), pairs: [[formatClock(finding.opened_us), finding.summary]] };
+  const reachUs = REACH_PX * pixelUs;
+  const mark = marks.find(({ start_us, end_us }) => start_us - reachUs <= atUs && atUs <= end_us + reachUs);
+  if (mark) {
+    return { title: mark.name ?? "span", pairs: [["Duration", formatDuration((mark.end_us - mark.start_us) / 1e6)]] };
+  }
+  const step = steps.findLast(({ at_us }) => at_us <= atUs + reachUs);
+  return step ? { title: `step ${formatCount(step.step)}`, pairs: [["Began", formatClock(step.at_us, 3)]] } : null;
+}
+
+/** @param {{scene: Scene, point: Point}} props */
+export function Tooltip({ scene, point }) {
+  const { xPx, yPx, widthPx } = point;
+  const { row, atUs } = placeAt(scene, point);
+  if (atUs < scene.stretch.startUs || atUs > scene.stretch.endUs) return null;
+  const span = spanUnder(scene, point);
+  const description = span ? describeSpan(span) : (row < -0.5 ? describeLane : describeBin)(scene, point);
   if (!description) return null;
-  const side =
-    xPx < widthPx / 2
-      ? { left: `${xPx + OFFSET_PX}px` }
-      : { right: `${widthPx - xPx + OFFSET_PX}px` };
-  return html`<div class="tooltip" role="tooltip" style=${{ ...side, top: `${yPx}px` }}>
+  const side = xPx < widthPx / 2 ? `left:${xPx + OFFSET_PX}px` : `right:${widthPx - xPx + OFFSET_PX}px`;
+  // It slides up as the pointer goes down, and so stays beside the chart.
+  const style = `${side}; top:${yPx}px; translate:0 -${(100 * yPx) / scene.heightPx}%`;
+  return html`<div class="tooltip" role="tooltip" style=${style}>
     <strong>${description.title}</strong>
-    <${Facts} pairs=${description.pairs} />
+    <${Facts} layout="list" pairs=${description.pairs} />
   </div>`;
 }

@@ -1,36 +1,31 @@
 /** Which stretch of a job the timeline shows, and fetching it. */
 
-import { getJson, jobPath } from "../api.js";
+import { getPart } from "../api.js";
+import { hasEnded } from "../ui.js";
 import { blocking, isLifecycle, isMark } from "./spans.js";
 
 /** @import { Health, Timeline } from "../types.js" */
-/** @typedef {{startUs: number, endUs: number}} Stretch */
-/** @typedef {{label: string, lastS?: number}} Preset */
-/** @typedef {{timeline: Timeline, stretch: Stretch, stoppedUs: number | null}} Loaded */
+/** @import { Stretch } from "../plot.js" */
+/** @typedef {{ranks: string, group: string, op: string}} Filters */
+/** @typedef {{timeline: Timeline, filters: Filters, stretch: Stretch, stoppedUs: number | null}} Loaded */
 
-/** Follows the job, and stays where it stopped if it stops. @type {Preset} */
-export const LIVE = { label: "Live" };
-/** @type {Preset} */
-const WHOLE_JOB = { label: "All" };
-export const PRESETS = [
-  LIVE,
-  { label: "1 s", lastS: 1 },
-  { label: "1 min", lastS: 60 },
-  { label: "10 min", lastS: 600 },
-  WHOLE_JOB,
-];
+const LIVE_CHOICES_S = [10, 30, 60, 300, 1800];
+const LIVE_STEPS = 4;
+const MIN_STRETCH_US = 1000;
 
-const LIVE_S = 10;
-const BEFORE_STOP_US = 5e6;
-const AFTER_STOP_US = 10e6;
+/** Long enough to hold a few steps, and not so exact that it changes with each. @param {Health} health */
+function liveS({ steps_per_s }) {
+  const wantedS = steps_per_s ? LIVE_STEPS / steps_per_s : 0;
+  return LIVE_CHOICES_S.find((seconds) => seconds >= wantedS) ?? 3600;
+}
 
 /**
  * When a job in trouble began its last operation, or null if there is no such moment to stay at.
- * @param {Health} health @param {Timeline} recent
+ * @param {Health} health @param {Timeline} timeline
  */
 function findStopUs({ findings, status }, { spans, heatmap }) {
   const [cause] = blocking(findings);
-  if (!cause) return null;
+  if (!cause || (cause.kind === "mismatch" && !["hung", "failed"].includes(status))) return null;
   const calls = spans.filter((span) => !isMark(span) && (span.open || !isLifecycle(span)));
   if (calls.length) return calls.reduce((last, span) => Math.max(last, span.start_us), 0);
   // The survivors of a failure may linger for long without communicating.
@@ -39,33 +34,47 @@ function findStopUs({ findings, status }, { spans, heatmap }) {
 
 /**
  * @param {Health} health
- * @param {Preset | Stretch} view
+ * @param {import("../period.js").Period} period
+ * @param {Filters} filters
  * @param {Loaded | null} previous
  * @returns {Promise<Loaded>}
  */
-export async function loadTimeline(health, view, previous) {
+export async function loadTimeline(health, { zoom, lastS, all }, filters, previous) {
   /** @param {Record<string, number>} query @returns {Promise<Timeline>} */
-  const ask = (query) =>
-    getJson(`${jobPath(health.job)}/timeline`, { attempt: health.attempt, ...query });
+  const ask = (query) => getPart(health, "timeline", { ...filters, ...query });
   /** @param {Timeline} timeline @param {number | null} [stoppedUs] */
   const fitted = (timeline, stoppedUs = null) => {
-    const startUs = Math.max(timeline.start_us, Math.min(timeline.first_us, timeline.end_us - 1e5));
-    return { timeline, stretch: { startUs, endUs: timeline.end_us }, stoppedUs };
+    const { start_us, first_us, end_us: endUs } = timeline;
+    const startUs = Math.max(start_us, Math.min(first_us, endUs - MIN_STRETCH_US));
+    return { timeline, filters, stretch: { startUs, endUs }, stoppedUs };
   };
 
-  if ("startUs" in view) {
-    const timeline = await ask({ start_us: view.startUs, end_us: view.endUs });
-    return { timeline, stretch: view, stoppedUs: null };
+  if (zoom) {
+    const timeline = await ask({ start_us: zoom.startUs, end_us: zoom.endUs });
+    return { timeline, filters, stretch: zoom, stoppedUs: null };
   }
-  if (view === WHOLE_JOB) {
-    const { first_us, now_us } = previous?.timeline ?? (await ask({ last_s: 1 }));
-    return fitted(await ask({ start_us: Math.min(first_us, now_us - 1e5) }));
+  if (lastS) return fitted(await ask({ last_s: lastS }));
+  const troubled = blocking(health.findings).length > 0;
+  if (all || (hasEnded(health) && (!troubled || health.status === "finished"))) {
+    const { first_us, now_us } = previous?.timeline ?? (await ask({ last_s: 0.001 }));
+    return fitted(await ask({ start_us: Math.max(0, Math.min(first_us, now_us - MIN_STRETCH_US)) }));
   }
 
-  const recent = await ask({ last_s: view.lastS ?? LIVE_S });
-  const stoppedUs = view === LIVE ? findStopUs(health, recent) : null;
-  if (stoppedUs === null || stoppedUs - BEFORE_STOP_US >= recent.start_us) return fitted(recent);
   // Following the clock would push the last steps off the page, and leave only the wait.
-  const endUs = Math.min(recent.now_us, stoppedUs + AFTER_STOP_US);
-  return fitted(await ask({ start_us: stoppedUs - BEFORE_STOP_US, end_us: endUs }), stoppedUs);
+  const lengthUs = liveS(health) * 1e6;
+  /** @param {number} stoppedUs */
+  const around = (stoppedUs) =>
+    ask({
+      start_us: Math.max(0, stoppedUs - 0.7 * lengthUs),
+      end_us: Math.max(stoppedUs + 1, Math.min(health.updated_us, stoppedUs + 0.7 * lengthUs)),
+    });
+  if (troubled && previous?.stoppedUs) {
+    const timeline = await around(previous.stoppedUs);
+    const sinceUs = findStopUs(health, timeline);
+    if (sinceUs !== null && sinceUs <= previous.stoppedUs) return fitted(timeline, previous.stoppedUs);
+  }
+  const recent = await ask({ last_s: lengthUs / 1e6 });
+  const stoppedUs = findStopUs(health, recent);
+  if (stoppedUs === null || recent.now_us - stoppedUs < 0.3 * lengthUs) return fitted(recent);
+  return fitted(await around(stoppedUs), stoppedUs);
 }

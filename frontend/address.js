@@ -1,0 +1,79 @@
+/** The address is the page's whole state: the job, the view, the zoom and what is selected. */
+
+import { Shared } from "./store.js";
+
+/** The server's root as this browser reaches it, which a proxy may have put under a sub-path. */
+export const ROOT = document.baseURI;
+
+// Beside a <base>, Plotly writes the page's address into its clip paths, and ours changes.
+document.querySelector("link[rel=icon]")?.setAttribute("href", `${ROOT}static/icon.svg`);
+document.querySelector("base")?.remove();
+
+/** @typedef {Record<string, string | number | null | undefined>} Changes */
+
+function read() {
+  const below = location.pathname.slice(new URL(ROOT).pathname.length);
+  let job = /^jobs\/(.+)/.exec(below)?.[1] ?? null;
+  try {
+    job &&= decodeURIComponent(job);
+  } catch {
+    // Typed by hand, with a bare percent sign.
+  }
+  return { job, query: new URLSearchParams(location.search) };
+}
+
+export const address = new Shared(read());
+addEventListener("popstate", () => address.set(read()));
+
+/** @param {string} path below the root @param {Changes} query empty values are left out */
+export function urlOf(path, query = {}) {
+  const url = new URL(path, ROOT);
+  for (const [name, value] of Object.entries(query)) {
+    if (value != null && value !== "") url.searchParams.set(name, String(value));
+  }
+  url.search = url.search.replaceAll("%2C", ",").replaceAll("%3A", ":");
+  return url.href;
+}
+
+/** @param {string} job @param {Changes} [query] */
+export const jobUrl = (job, query) => urlOf(`jobs/${encodeURIComponent(job)}`, query);
+
+/** The present address, with some of its parameters changed. @param {Changes} changes */
+export function changedUrl(changes) {
+  const { job, query } = address.value;
+  const merged = { ...Object.fromEntries(query), ...changes };
+  return job === null ? urlOf("./", merged) : jobUrl(job, merged);
+}
+
+/** @param {number} rank */
+export const rankUrl = (rank) => changedUrl({ view: "ranks", rank });
+
+/** @param {string} url @param {{replace?: boolean}} [how] `replace` leaves no step for Back */
+export function go(url, { replace = false } = {}) {
+  if (url === location.href) return;
+  const before = address.value;
+  history[replace ? "replaceState" : "pushState"](null, "", url);
+  const after = read();
+  const moved = ["view", "rank"].some((name) => after.query.get(name) !== before.query.get(name));
+  if (moved || after.job !== before.job) scrollTo(0, 0);
+  address.set(after);
+}
+
+/** @param {Changes} changes @param {{replace?: boolean}} [how] */
+export const change = (changes, how) => go(changedUrl(changes), how);
+
+/** A parameter that is a whole number, or null. @param {URLSearchParams} query @param {string} name */
+export function wholeNumber(query, name) {
+  const text = query.get(name) ?? "";
+  return /^\d{1,16}$/.test(text) ? Number(text) : null;
+}
+
+// Links within the dashboard change the address without loading the page again.
+addEventListener("click", (event) => {
+  const link = /** @type {Element} */ (event.target).closest?.("a");
+  const modified = event.ctrlKey || event.metaKey || event.shiftKey || event.altKey;
+  if (!link || link.target || link.download || modified || event.defaultPrevented) return;
+  if (!link.getAttribute("href")?.startsWith(ROOT)) return;
+  event.preventDefault();
+  go(link.href);
+});

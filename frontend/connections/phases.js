@@ -1,0 +1,15 @@
+/** The phases of connecting, in their order. */
+
+import { spaced } from "../format.js";
+
+/** @type {Record<string, {label: string, colour: string}>} */
+export const PHASES = {
+  rendezvous: { label: "rendezvous", colour: "--op-sky" },
+  id_exchange: { label: "id exchange", colour: "--op-pink" },
+  create_group: { label: "group creation", colour: "--op-blue" },
+  first_collective: { label: "first collective", colour: "--op-green" },
+  destroy_group: { label: "teardown", colour: "--op-grey" },
+};
+
+/** @param {string} phase */
+export const lookOfPhase = (phase) => PHASES[phase] ?? { label: spaced(phase), colour: "--op-olive" };

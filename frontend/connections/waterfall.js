@@ -1,0 +1,91 @@
+/** Each rank's phases of connecting, on one axis of time. */
+
+import { formatClock, formatDuration } from "../format.js";
+import { html, More, rankLink } from "../ui.js";
+import { useState } from "../vendor/hooks.js";
+import { brokenAxis } from "./axis.js";
+import { lookOfPhase } from "./phases.js";
+
+/** @import { Connection } from "../types.js" */
+/** @typedef {{rank: number, own: Connection[], totalMs: number, trouble: string}} Row */
+
+export const ROWS_SHOWN = 24;
+const MAX_BARS_A_ROW = 200;
+const LABELLED_SHARE = 0.05;
+/** @type {Record<string, string>} */
+const TROUBLES = { failed: "failed", started: "unfinished", unknown: "never finished" };
+
+/** @param {number} share */
+const percent = (share) => `${100 * share}%`;
+
+/** @param {Connection[]} connections @param {number[]} absent @returns {Row[]} */
+function rowsOf(connections, absent) {
+  const byRank = new Map(absent.map((rank) => [rank, /** @type {Connection[]} */ ([])]));
+  for (const one of connections) {
+    if (!byRank.get(one.rank)?.push(one)) byRank.set(one.rank, [one]);
+  }
+  const missing = new Set(absent);
+  return [...byRank].map(([rank, own]) => {
+    const state = Object.keys(TROUBLES).find((name) => own.some((one) => one.state === name));
+    const trouble = missing.has(rank) ? "not arrived" : TROUBLES[state ?? ""];
+    return { rank, own, trouble, totalMs: own.reduce((sum, one) => sum + one.duration_ms, 0) };
+  });
+}
+
+/** @param {Connection} one */
+function describe({ phase, group, state, started_us, duration_ms, error }) {
+  const what = `${lookOfPhase(phase).label}${group === null ? "" : ` of group ${group}`}`;
+  const took = `${formatDuration(duration_ms / 1e3)} from ${formatClock(started_us, 3)}`;
+  return [what, took, TROUBLES[state], error].filter(Boolean).join("\n");
+}
+
+/** @param {{connections: Connection[], absent: number[], last: number[], hostOf: (rank: number) => string | null}} props */
+export function Waterfall({ connections, absent, last, hostOf }) {
+  const [limit, setLimit] = useState(ROWS_SHOWN);
+  const rows = rowsOf(connections, absent);
+  const slowest = rows.reduce((most, row) => (row.totalMs > most.totalMs ? row : most));
+  /** @param {Row} row */
+  const urgency = ({ rank, trouble }) =>
+    ({ "not arrived": 4, failed: 3 })[trouble] ?? (trouble ? 2 : Number(last.includes(rank)));
+  const many = rows.length > ROWS_SHOWN;
+  rows.sort((a, b) => (many ? urgency(b) - urgency(a) || b.totalMs - a.totalMs : a.rank - b.rank));
+  const { stretches, perUs, shareAt } = brokenAxis(connections);
+
+  /** @param {Connection} one */
+  function bar(one) {
+    const width = one.duration_ms * 1e3 * perUs;
+    const style = `left:${percent(shareAt(one.started_us))}; width:${percent(width)}; --phase:var(${lookOfPhase(one.phase).colour})`;
+    return html`<i class=${one.state === "completed" ? "" : "hatched"} data-phase=${one.phase} style=${style} title=${describe(one)}>
+      ${width > LABELLED_SHARE && html`<span>${formatDuration(one.duration_ms / 1e3)}</span>`}
+    </i>`;
+  }
+  const bands = stretches.map(({ left, width }) => html`<b style="left:${percent(left)}; width:${percent(width)}" />`);
+
+  /** @param {Row} row */
+  function line(row) {
+    const { rank, own, totalMs, trouble } = row;
+    const remark = rows.length > 1 && (row === slowest ? "slowest" : last.includes(rank) && "came last");
+    const bars = own.toSorted((a, b) => b.duration_ms - a.duration_ms).slice(0, MAX_BARS_A_ROW);
+    return html`<li key=${rank} data-rank=${rank}>
+      ${rankLink(rank)}
+      <span class="muted host">${own[0]?.host ?? hostOf(rank)}</span>
+      <div class="track">${bands}${bars.map(bar)}</div>
+      <span class="number">${own.length ? formatDuration(totalMs / 1e3) : "–"}</span>
+      <span>
+        ${trouble ? html`<span class="tag bad">${trouble}</span>` : remark && html`<span class="tag warn">${remark}</span>`}
+      </span>
+    </li>`;
+  }
+  return html`
+    <ol class="waterfall">
+      <li class="ruler" aria-hidden="true">
+        <div class="track">
+          ${stretches.map(({ startUs, left, width }) => html`<span style="left:${percent(left)}; width:${percent(width)}">${formatClock(startUs, width > 0.1 ? 3 : 0)}</span>`)}
+        </div>
+        <span class="number">Total</span>
+      </li>
+      ${rows.slice(0, limit).map(line)}
+    </ol>
+    <${More} left=${rows.length - limit} onClick=${() => setLimit(2 * limit + 100)} />
+  `;
+}

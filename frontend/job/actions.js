@@ -1,0 +1,101 @@
+/** Exporting and deleting a job. */
+
+import { go, jobUrl, ROOT, urlOf } from "../address.js";
+import { Failure, hasToken, jobPath, request } from "../api.js";
+import { formatClock, formatDuration } from "../format.js";
+import { icon } from "../icons.js";
+import { periodOf } from "../period.js";
+import { Dialog } from "../shell/dialog.js";
+import { useServer } from "../shell/help.js";
+import { WriteFailure } from "../shell/token.js";
+import { html } from "../ui.js";
+import { useState } from "../vendor/hooks.js";
+
+/** @typedef {{health: import("../types.js").Health, query: URLSearchParams, onClose: () => void}} Props */
+
+/** Runs one task at a time, and keeps why it failed. */
+function useTask() {
+  const [busy, setBusy] = useState(false);
+  const [failed, setFailed] = useState(/** @type {{failure: Failure, onRetry: () => void} | null} */ (null));
+  /** @param {() => Promise<void>} task */
+  async function run(task) {
+    setBusy(true);
+    setFailed(null);
+    try {
+      await task();
+    } catch (error) {
+      const failure = error instanceof Failure ? error : new Failure(0, "the answer was cut off");
+      setFailed({ failure, onRetry: () => run(task) });
+    }
+    setBusy(false);
+  }
+  return { busy, failed, run };
+}
+
+/** @param {Props} props */
+function DeleteDialog({ health: { job, attempt, attempts }, onClose }) {
+  const { busy, failed, run } = useTask();
+  const { data: server } = useServer();
+  /** @param {number | null} only */
+  const remove = (only) =>
+    run(async () => {
+      await request(jobPath(job), { attempt: only }, { method: "DELETE" });
+      onClose();
+      go(only !== null && only < attempts ? jobUrl(job) : ROOT, { replace: true });
+    });
+  return html`<${Dialog} title="Delete ${job}?" onClose=${onClose}>
+    <p>Its events, findings and stacks are removed from this server for good.</p>
+    ${server && html`<p class="muted">Otherwise: ${server.retention.summary}</p>`}
+    ${failed && html`<${WriteFailure} outcome="Nothing was deleted" ...${failed} />`}
+    <div class="tools">
+      <button onClick=${onClose}>Cancel</button>
+      ${attempts > 1 && html`<button disabled=${busy} onClick=${() => remove(attempt)}>Delete attempt ${attempt}</button>`}
+      <button class="danger" disabled=${busy} onClick=${() => remove(null)}>
+        ${attempts > 1 ? "Delete all attempts" : "Delete the job"}
+      </button>
+    </div>
+  <//>`;
+}
+
+/** @param {Props} props */
+function ExportDialog({ health: { job, attempt }, query, onClose }) {
+  const { busy, failed, run } = useTask();
+  const { zoom } = periodOf(query);
+  /** @param {string} format @param {string} suffix */
+  const save = (format, suffix) =>
+    run(async () => {
+      const path = `${jobPath(job)}/export`;
+      const wanted = { format, attempt, start_us: zoom?.startUs, end_us: zoom?.endUs };
+      // A plain link streams to disk, but cannot carry a token.
+      const href = hasToken()
+        ? URL.createObjectURL(await (await request(path, wanted)).blob())
+        : urlOf(`api/v1${path}`, wanted);
+      Object.assign(document.createElement("a"), { href, download: `${job}.${suffix}` }).click();
+      setTimeout(() => URL.revokeObjectURL(href), 60_000);
+      onClose();
+    });
+  const scope = zoom
+    ? `The ${formatDuration((zoom.endUs - zoom.startUs) / 1e6)} from ${formatClock(zoom.startUs)} that the timeline is zoomed to.`
+    : "All stored events of this attempt. To export less, zoom the timeline first.";
+  return html`<${Dialog} title="Export ${job}" onClose=${onClose}>
+    <p>${scope}</p>
+    ${busy && html`<progress />`}
+    ${failed && html`<${WriteFailure} outcome="Nothing was exported" ...${failed} />`}
+    <div class="tools">
+      <button disabled=${busy} onClick=${() => save("csv", "csv")}>CSV</button>
+      <button class="primary" disabled=${busy} onClick=${() => save("perfetto", "json")}>Trace for Perfetto</button>
+    </div>
+  <//>`;
+}
+
+/** @param {Omit<Props, "onClose">} props */
+export function Actions(props) {
+  const [open, setOpen] = useState("");
+  const onClose = () => setOpen("");
+  return html`
+    <button class="quiet" onClick=${() => setOpen("export")}>${icon("download")}Export</button>
+    <button class="quiet" onClick=${() => setOpen("delete")}>${icon("trash")}Delete</button>
+    ${open === "export" && html`<${ExportDialog} ...${props} onClose=${onClose} />`}
+    ${open === "delete" && html`<${DeleteDialog} ...${props} onClose=${onClose} />`}
+  `;
+}

@@ -1,0 +1,101 @@
+/** What stands above every view of a job: its name, its particulars and what limits the verdict. */
+
+import { go, jobUrl } from "../address.js";
+import { getJson, jobPath, nowUs, usePoll } from "../api.js";
+import { formatAge, formatCount, formatMoment, formatStepRate, plural, spaced } from "../format.js";
+import { hasEnded, html, StatusBadge } from "../ui.js";
+import { Actions } from "./actions.js";
+
+/** @import { Health, Hosts, Job } from "../types.js" */
+/** @typedef {{health: Health, query: URLSearchParams, hosts: Hosts | null}} Props */
+
+const STALE_AFTER_S = 15;
+/** @type {Record<string, string>} */
+const HOOK_NAMES = { python: "Python", native: "C++" };
+
+/** @param {string} hook */
+export const nameHook = (hook) => HOOK_NAMES[hook] ?? hook;
+
+/** @param {Omit<Props, "hosts">} props */
+function Attempts({ health, query }) {
+  const { data } = usePoll(
+    /** @returns {Promise<{jobs: Job[]}>} */
+    () => getJson(`${jobPath(health.job)}/attempts`),
+    [health.attempts, health.status],
+    { everyMs: 30_000 },
+  );
+  /** @param {{currentTarget: HTMLSelectElement}} event */
+  function open({ currentTarget: { value } }) {
+    // The newest has no number in its address, so that its page follows a restart.
+    const attempt = Number(value) === health.attempts ? null : value;
+    go(jobUrl(health.job, { attempt, view: query.get("view") }));
+  }
+  return html`<select aria-label="Attempt" value=${health.attempt} onChange=${open}>
+    ${(data?.jobs ?? [health]).map(
+      ({ attempt, status }) => html`<option key=${attempt} value=${attempt}>${`Attempt ${attempt}: ${status}`}</option>`,
+    )}
+  </select>`;
+}
+
+/** @param {Props} props */
+function Particulars({ health, hosts }) {
+  const { step, steps_per_s, status, imported } = health;
+  const hostCount = hosts?.hosts.filter(({ host }) => host).length;
+  const hooks = Object.keys(hosts?.hooks ?? {}).map(nameHook).join(", ");
+  const quietS = (nowUs() - health.updated_us) / 1e6;
+  const moving = status === "healthy" || status === "degraded";
+  const parts = [
+    html`<strong>${plural(health.world_size, "rank")}</strong>${hostCount ? ` on ${plural(hostCount, "host")}` : ""}`,
+    step && html`step <strong>${formatCount(step)}</strong>`,
+    moving && steps_per_s && html`<strong>${formatStepRate(steps_per_s)}</strong>`,
+    imported ? "imported from files" : `started ${formatMoment(health.started_us)}`,
+    !imported && hasEnded(health) && `ended ${formatMoment(health.updated_us)}`,
+    !hasEnded(health) && quietS > STALE_AFTER_S && html`last report <strong>${formatAge(quietS)} ago</strong>`,
+    !imported && hooks && html`hook: <strong>${hooks}</strong>`,
+  ];
+  return html`<p class="particulars">${parts.filter(Boolean).map((part) => html`<span>${part}</span>`)}</p>`;
+}
+
+/** @param {Props} props */
+export function Title(props) {
+  const { health, query } = props;
+  return html`<div class="title">
+    <h1>${health.job}</h1>
+    <${StatusBadge} status=${health.status} />
+    <${Particulars} ...${props} />
+    <div class="tools">
+      ${health.attempts > 1 && html`<${Attempts} ...${{ health, query }} />`}
+      <${Actions} ...${{ health, query }} />
+    </div>
+  </div>`;
+}
+
+/** @param {Props} props */
+export function Caveats({ health, hosts }) {
+  const reasons = Object.entries(health.dropped_by_reason)
+    .filter(([, count]) => count > 0)
+    .map(([reason, count]) => `${spaced(reason)}: ${formatCount(count)}`);
+  const blind = health.imported ? 0 : (hosts?.hooks.none ?? 0);
+  return html`
+    ${
+      health.attempt < health.attempts &&
+      html`<p class="notice calm">
+        This is an earlier attempt. <a href=${jobUrl(health.job)}>Go to the latest</a>.
+      </p>`
+    }
+    ${
+      health.dropped_events > 0 &&
+      html`<p class="notice warn">
+        <strong>${plural(health.dropped_events, "event")} dropped</strong>
+        ${reasons.length > 0 && ` (${reasons.join(", ")})`}. The timeline has gaps.
+      </p>`
+    }
+    ${
+      blind > 0 &&
+      html`<p class="notice warn">
+        <strong>No hook is in use on ${plural(blind, "rank")}</strong>, so their collectives are not
+        seen. Run <code>rankwatch doctor</code> there.
+      </p>`
+    }
+  `;
+}

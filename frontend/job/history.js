@@ -1,0 +1,58 @@
+/** Every finding that the attempt has had, newest first, and the chosen one in full. */
+
+import { changedUrl, wholeNumber } from "../address.js";
+import { getPart, usePoll } from "../api.js";
+import { formatDuration, formatMoment, formatRanks, plural, spaced } from "../format.js";
+import { Card, Empty, html, Progress, Table } from "../ui.js";
+import { toneOf } from "../verdict/answers.js";
+import { FindingCard } from "../verdict/finding.js";
+
+/** @import { Finding } from "../types.js" */
+
+/** @param {import("./page.js").ViewProps} props */
+export function History({ health, query, hostOf }) {
+  const { data, failure } = usePoll(
+    /** @returns {Promise<{findings: Finding[], total: number}>} */
+    () => getPart(health, "findings"),
+    [],
+    { everyMs: 2000 },
+  );
+  if (!data) return html`<${Progress} ...${{ data, failure }} what="the findings" />`;
+  const rows = data.findings;
+  const chosen = rows.find(({ id }) => id === wholeNumber(query, "finding")) ?? rows.at(0);
+  if (!chosen) {
+    return html`<${Card} title="Findings"><${Empty}>Nothing has been found in this attempt.<//><//>`;
+  }
+  const firstUs = Math.min(health.started_us, ...rows.map((one) => one.opened_us));
+  const lastUs = Math.max(health.updated_us, ...rows.map((one) => one.closed_us ?? one.opened_us));
+  /** @param {number} us */
+  const percent = (us) => `${(100 * us) / Math.max(1, lastUs - firstUs)}%`;
+
+  /** @param {Finding} finding */
+  function cells(finding) {
+    const { id, kind, open, culprits, summary, opened_us, closed_us } = finding;
+    const lastedUs = (closed_us ?? lastUs) - opened_us;
+    const from = Math.max(firstUs, opened_us - 30e6);
+    const around = { from, to: opened_us + Math.min(lastedUs, 30e6) + 2e6 };
+    const stretch = { right: percent(lastUs - opened_us - lastedUs), width: percent(lastedUs) };
+    return [
+      html`<span class="tag ${toneOf(finding)}">${spaced(kind)}</span>`,
+      html`<a class="clamped" href=${changedUrl({ finding: id })}>${summary}</a>`,
+      culprits.length ? formatRanks(culprits) : null,
+      formatMoment(opened_us),
+      open ? html`<strong>open</strong>` : formatDuration(lastedUs / 1e6),
+      html`<a class="lifetime ${toneOf(finding)}" aria-label="Show on the timeline" title="Show on the timeline"
+        href=${changedUrl({ view: "timeline", finding: null, ...around })}><i style=${stretch} /></a>`,
+    ];
+  }
+  const open = health.findings.filter((finding) => finding.open).length;
+  const cut = data.total > rows.length ? `; the latest ${rows.length} are listed` : "";
+  return html`
+    <${Card} title="Findings" note="${plural(data.total, "finding")}, ${open || "none"} open${cut}">
+      <${Table} label="History" rows=${rows} cells=${cells} limit=${8}
+        headings=${["Kind", "Summary", "Culprits", "#Found", "#Lasted", "In the job's life"]}
+        classOf=${(/** @type {Finding} */ row) => (row === chosen ? "marked good" : "")} />
+    <//>
+    <${FindingCard} key=${chosen.id} finding=${chosen} ...${{ health, hostOf }} />
+  `;
+}

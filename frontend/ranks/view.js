@@ -1,0 +1,69 @@
+/** The ranks' view: the grid and a list to search, or one rank's page. */
+
+import { change, wholeNumber } from "../address.js";
+import { formatCount, plural } from "../format.js";
+import { parseRanks } from "../rank_sets.js";
+import { Card, Choice, Empty, html, rankLink, Search, Table } from "../ui.js";
+import { useMemo } from "../vendor/hooks.js";
+import { RankGrid } from "./grid.js";
+import { RankPage } from "./page.js";
+import { nameActivity, nameHost, rowsOf, stateMark, STATES } from "./states.js";
+
+/** @import { ViewProps } from "../job/page.js" */
+/** @import { RankRow } from "./states.js" */
+
+const URGENCY = Object.keys(STATES);
+
+/** Numbers are ranks; other text is part of a host's name. @param {string} search @param {string} state @param {number} worldSize @returns {import("./grid.js").Matcher} */
+function matcher(search, state, worldSize) {
+  const ranks = search && parseRanks(search, worldSize);
+  const [wanted, text] = [new Set(ranks || []), search.toLowerCase()];
+  return (host, at) =>
+    (!state || host.states[at] === state) &&
+    (ranks ? wanted.has(host.ranks[at]) : nameHost(host.host).toLowerCase().includes(text));
+}
+
+/** @param {RankRow} row */
+const cells = ({ rank, host, state, activity, step }) => [
+  rankLink(rank),
+  nameHost(host),
+  html`${stateMark(state)}${STATES[state].label}`,
+  nameActivity(activity),
+  step ? formatCount(step) : null,
+];
+
+/** @param {ViewProps} props */
+function RankList(props) {
+  const { health, hosts, query } = props;
+  const [search, state] = ["search", "state"].map((name) => query.get(name) ?? "");
+  const matches = useMemo(() => matcher(search.trim(), state, health.world_size), [search, state]);
+  const rows = useMemo(
+    () =>
+      (hosts?.hosts ?? [])
+        .flatMap((host) => rowsOf(host).filter((_, at) => matches(host, at)))
+        .sort((a, b) => URGENCY.indexOf(a.state) - URGENCY.indexOf(b.state) || a.rank - b.rank),
+    [hosts, matches],
+  );
+  const tools = html`
+    <${Search} label="Ranks, such as 0-7, or a host" value=${search}
+      onInput=${(/** @type {string} */ text) => change({ search: text }, { replace: true })} />
+    <${Choice} label="State" all="Any state" value=${state}
+      choices=${Object.entries(STATES).map(([name, { label }]) => [name, label])}
+      onChoose=${(/** @type {string} */ name) => change({ state: name })} />
+  `;
+  const headings = ["Rank", "Host", "State", "Process", "#Step"];
+  return html`
+    <${RankGrid} ...${props} matches=${matches} />
+    <${Card} title="All ranks" note=${hosts && `${plural(rows.length, "rank")}, trouble first`} tools=${tools}>
+      ${rows.length > 0 && html`<${Table} label="Ranks" ...${{ headings, rows, cells }} limit=${32} />`}
+      ${hosts && rows.length === 0 && html`<${Empty}>No rank matches.<//>`}
+    <//>
+  `;
+}
+
+/** @param {ViewProps} props */
+export function Ranks(props) {
+  const rank = wholeNumber(props.query, "rank");
+  if (rank === null) return html`<${RankList} ...${props} />`;
+  return html`<${RankPage} key=${rank} rank=${rank} health=${props.health} />`;
+}

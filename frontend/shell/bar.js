@@ -1,0 +1,58 @@
+/** The top bar: where one is, whether the server answers, and what every page offers. */
+
+import { go, ROOT, urlOf } from "../address.js";
+import { lostSinceUs } from "../api.js";
+import { formatClock } from "../format.js";
+import { icon } from "../icons.js";
+import { useKeys } from "../keys.js";
+import { switchTheme, theme } from "../theme.js";
+import { html } from "../ui.js";
+import { useState } from "../vendor/hooks.js";
+import { Help } from "./help.js";
+import { chooseFiles } from "./importing.js";
+
+/** @param {{job: string | null, locked: boolean}} props */
+export function Bar({ job, locked }) {
+  const [helping, setHelping] = useState(false);
+  const lostUs = lostSinceUs.use();
+  const dark = theme.use() === "dark";
+  useKeys({
+    "?": () => setHelping(!locked),
+    "/": () => /** @type {HTMLElement | null} */ (document.querySelector("[type=search]"))?.focus(),
+    g: () => go(ROOT),
+    t: switchTheme,
+  });
+  const themeLabel = dark ? "Light theme" : "Dark theme";
+  return html`<header class="bar">
+    <nav aria-label="Site">
+      <a class="brand" href=${ROOT}><img src=${urlOf("static/icon.svg")} alt="" />rankwatch</a>
+      <a href=${ROOT}>Jobs</a>
+      ${job !== null && html`${icon("right")}<span class="crumb">${job}</span>`}
+      <div class="tools">
+        ${
+          !locked &&
+          html`<span class="pulse ${lostUs ? "bad" : "good"}">${lostUs ? "Offline" : "Live"}</span>
+            <button class="quiet" onClick=${chooseFiles}>${icon("upload")}Import</button>`
+        }
+        <a class="button quiet" href=${urlOf("docs")} target="_blank">API</a>
+        <button class="quiet" aria-label=${themeLabel} title=${themeLabel} onClick=${switchTheme}>
+          ${icon(dark ? "sun" : "moon")}
+        </button>
+        ${
+          !locked &&
+          html`<button class="quiet" aria-label="Help" title="Keys and settings (?)" onClick=${() => setHelping(true)}>
+            ${icon("help")}
+          </button>`
+        }
+      </div>
+    </nav>
+    ${
+      lostUs &&
+      html`<p class="lost" role="alert">
+        <strong>The connection to the server is lost.</strong> What you see is from before
+        ${" "}${formatClock(lostUs)}. Trying again every second.
+      </p>`
+    }
+    ${helping && html`<${Help} onClose=${() => setHelping(false)} />`}
+  </header>`;
+}

@@ -1,0 +1,155 @@
+/** The timeline's words: the ranks' names, what each is stuck in, and the lane of marks above. */
+
+import { formatCount, formatDuration, nameCall, spaced } from "../format.js";
+import { escapeLabel } from "../plot.js";
+import { colourOf } from "../theme.js";
+import { toneOf } from "../verdict/answers.js";
+import { LANE_PX } from "./scene.js";
+import { blocking, LOOKS } from "./spans.js";
+
+/** @import { Finding } from "../types.js" */
+/** @import { Scene } from "./scene.js" */
+
+const MIN_LABELLED_ROW_PX = 18;
+const MAX_CULPRITS = 64;
+const MAX_FLAGS = 24;
+const STEP_LABEL_PX = 76;
+const CHARACTER_PX = 7;
+
+/** The rows of culprits, with their findings. @param {Scene} scene @returns {Map<number, Finding>} */
+export function culpritRows({ findings, rowOf, rowCount }) {
+  const rows = findings
+    .filter((finding) => finding.open)
+    .flatMap((finding) => finding.culprits.map((rank) => /** @type {const} */ ([rowOf.get(rank) ?? -1, finding])))
+    .filter(([row]) => row >= 0);
+  return new Map(rows.length > MAX_CULPRITS && rowCount > MAX_CULPRITS ? [] : rows.reverse());
+}
+
+/** @param {number} rowPx */
+const strideOf = (rowPx) => 2 ** Math.max(0, Math.ceil(Math.log2(MIN_LABELLED_ROW_PX / rowPx)));
+
+/** The culprits that have room for a label. @param {Scene} scene */
+function namedRows(scene) {
+  const rows = [];
+  for (const row of [...culpritRows(scene).keys()].sort((a, b) => a - b)) {
+    if (row - (rows.at(-1) ?? -Infinity) >= strideOf(scene.rowPx)) rows.push(row);
+  }
+  return rows;
+}
+
+/** @param {Scene} scene */
+export function rankTicks(scene) {
+  const { ranks, rowPx } = scene;
+  const [stride, named] = [strideOf(rowPx), namedRows(scene)];
+  const rows = [...named];
+  for (let row = 0; row < ranks.length; row += stride) {
+    if (named.every((culprit) => Math.abs(culprit - row) >= Math.max(1, 0.6 * stride))) rows.push(row);
+  }
+  const marked = `<span style="color:${colourOf("--bad")}"><b>`;
+  /** @param {number} row */
+  const label = (row) => (named.includes(row) ? `${marked}rank ${ranks[row]}</b></span>` : `rank ${ranks[row]}`);
+  return { tickvals: rows, ticktext: rows.map(label) };
+}
+
+/** @param {string} text @param {string} colour @param {object} place */
+const label = (text, colour, place) => ({
+  text: `&nbsp;${escapeLabel(text)}&nbsp;`,
+  showarrow: false,
+  bgcolor: colourOf("--card"),
+  borderpad: 1,
+  font: { color: colourOf(colour), size: 11.5 },
+  ...place,
+});
+
+/** At the right end of a row, what its rank is stuck in, or why it is the culprit. @param {Scene} scene */
+export function rowLabels(scene) {
+  const { pieces, rowPx, ranks, stretch, timeline, findings } = scene;
+  const hung = pieces.find(([look]) => look === LOOKS.hung)?.[1] ?? [];
+  const culprits = culpritRows(scene);
+  /** @type {Map<number, string>} */
+  const texts = new Map();
+  for (const { span, row } of hung.toSorted((a, b) => b.startUs - a.startUs)) {
+    if (rowPx < MIN_LABELLED_ROW_PX) break;
+    const waited = formatDuration((span.end_us - span.start_us) / 1e6);
+    texts.set(row, `in ${nameCall(span)}${span.group ? ` of group ${span.group}` : ""} for ${waited}`);
+  }
+  // A culprit's state is that of now, so it does not belong on a stretch before the trouble.
+  const troubleInSight = hung.length > 0 || stretch.endUs >= timeline.now_us;
+  for (const row of troubleInSight ? namedRows(scene) : []) {
+    const finding = blocking(findings).find((one) => one === culprits.get(row));
+    const { state, site } = finding?.evidence.ranks?.find((one) => one.rank === ranks[row]) ?? {};
+    const text = [state, site].filter(Boolean).join(" at ");
+    if (text && !texts.has(row)) texts.set(row, text);
+  }
+  const end = { xref: "paper", x: 1, xanchor: "right", xshift: -8 };
+  return [...texts].map(([row, text]) =>
+    label(text, culprits.has(row) ? "--bad" : "--text", { ...end, y: row + 0.07 }),
+  );
+}
+
+/**
+ * Steps, named spans and findings, above the rows.
+ * @param {Scene} scene @param {(us: number) => number} xOf @param {number} pixelUs
+ */
+export function lane({ timeline, stretch, rowPx, rowCount }, xOf, pixelUs) {
+  /** @param {number} px above the first row */
+  const above = (px) => -0.5 - px / rowPx;
+  /** @param {number} us */
+  const inSight = (us) => us >= stretch.startUs && us <= stretch.endUs;
+  const steps = timeline.steps.filter(({ at_us }) => inSight(at_us));
+  const stepPx = steps.length > 1 ? (steps[steps.length - 1].at_us - steps[0].at_us) / (steps.length - 1) / pixelUs : Infinity;
+  // Chosen by number where they can be, so that labels stay on their steps as the window moves.
+  const every = [1, 2, 5, 10, 20, 50, 100].find((count) => count * stepPx >= STEP_LABEL_PX) ?? 200;
+  const consecutive = steps.length < 2 || steps[1].step === steps[0].step + 1;
+  const named = steps.filter(
+    ({ step, at_us }, at) => (consecutive ? step : at) % every === 0 && stretch.endUs - at_us > STEP_LABEL_PX * pixelUs,
+  );
+  const bottom = stepPx >= 40 ? rowCount - 0.5 : above(1);
+  const ticks = {
+    name: "step",
+    mode: "lines",
+    line: { color: colourOf("--line-strong"), width: 1 },
+    x: steps.flatMap(({ at_us }) => [xOf(at_us), xOf(at_us), null]),
+    y: steps.flatMap((step) => [above(named.includes(step) ? LANE_PX - 5 : 6), bottom, null]),
+  };
+  const words = {
+    mode: "text",
+    textposition: "middle right",
+    x: named.map(({ at_us }) => xOf(at_us + 3 * pixelUs)),
+    y: named.map(() => above(15)),
+    text: named.map(({ step }) => `step ${formatCount(step)}`),
+  };
+  const spans = {
+    name: "named spans",
+    mode: "lines",
+    line: { color: colourOf(LOOKS.span.colour), width: 5 },
+    x: timeline.marks.flatMap(({ start_us, end_us }) => [xOf(start_us), xOf(Math.max(end_us, start_us + 2 * pixelUs)), null]),
+    y: timeline.marks.flatMap(() => [above(4), above(4), null]),
+  };
+  const top = { y: above(15), borderpad: 2 };
+  const spanNames = timeline.marks.flatMap(({ name, start_us, end_us }) => {
+    const [fromUs, toUs] = [Math.max(start_us, stretch.startUs), Math.min(end_us, stretch.endUs)];
+    if (!name || toUs - fromUs < name.length * CHARACTER_PX * pixelUs) return [];
+    return label(name, LOOKS.span.colour, { ...top, x: xOf((fromUs + toUs) / 2) });
+  });
+
+  const found = timeline.findings.filter(({ opened_us }) => inSight(opened_us)).slice(0, MAX_FLAGS);
+  const flags = found.map((finding) =>
+    label(spaced(finding.kind).toUpperCase(), "--card", {
+      ...top,
+      x: xOf(finding.opened_us),
+      xanchor: stretch.endUs - finding.opened_us < 90 * pixelUs ? "right" : "left",
+      bgcolor: colourOf(`--${toneOf(finding)}`),
+      font: { color: colourOf("--card"), size: 10, weight: 650 },
+    }),
+  );
+  const poles = found.map((finding) => ({
+    type: "line",
+    x0: xOf(finding.opened_us),
+    x1: xOf(finding.opened_us),
+    y0: above(LANE_PX - 3),
+    y1: rowCount - 0.5,
+    line: { color: colourOf(`--${toneOf(finding)}`), width: 1.5 },
+  }));
+  return { traces: [ticks, words, spans], annotations: [...spanNames.slice(0, MAX_FLAGS), ...flags], shapes: poles };
+}

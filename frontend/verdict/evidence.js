@@ -1,0 +1,138 @@
+/** The panels of a finding's evidence. Each kind of finding has some of them. */
+
+import {
+  formatCount,
+  formatDuration,
+  formatRanks,
+  formatShare,
+  nameRanks,
+  plural,
+  spaced,
+} from "../format.js";
+import { code, Facts, html, meter, rankLink, Table } from "../ui.js";
+import { useMemo } from "../vendor/hooks.js";
+import { compareCalls } from "./calls.js";
+import { WaitPicture } from "./picture.js";
+import { Exception, Stack, stackCaption } from "./stack.js";
+import { waitGraph } from "./waits.js";
+
+/** @import { Call, Culprit, Finding, Lateness, Leak, SharedStack } from "../types.js" */
+
+/** A picture with more columns than this takes the card's whole width. */
+const NARROW_COLUMNS = 3;
+
+/** @param {string} title @param {unknown} body @param {{note?: string, wide?: boolean}} [how] */
+function panel(title, body, { note, wide } = {}) {
+  return html`<section key=${title} class="panel ${wide ? "wide" : ""}" aria-label=${title}>
+    <header><h3>${title}</h3><span class="caption">${note}</span></header>
+    ${body}
+  </section>`;
+}
+
+/** @param {Culprit} culprit */
+function culpritPanel({ rank, site, stack, stack_source, error }) {
+  const frames = !error?.traceback && stack?.length ? stack : null;
+  return panel(
+    `${error ? "Exception" : "Stack"} of rank ${rank}`,
+    html`${error && html`<${Exception} error=${error} />`}
+    ${frames && html`<${Stack} frames=${frames} site=${site} />`}`,
+    { note: frames ? stackCaption(stack_source) : "" },
+  );
+}
+
+/** @param {Culprit[]} ranks */
+function ranksPanel(ranks) {
+  /** @param {Culprit} one */
+  const cells = (one) => [rankLink(one.rank), one.host, one.state, code(one.site)];
+  const headings = ["Rank", "Host", "State", "Line"];
+  const table = { label: "Ranks involved", headings, rows: ranks, cells, limit: 4 };
+  return panel("Ranks involved", html`<${Table} ...${table} />`);
+}
+
+/** The sides in columns, with the fields on which they differ marked. @param {Call[]} calls @param {number[]} culprits */
+function callsPanel(calls, culprits) {
+  const blamed = new Set(culprits);
+  const guilty = calls.map((call) => call.ranks.every((rank) => blamed.has(rank)));
+  const fields = compareCalls(calls);
+  /** @param {(typeof fields)[number]} field */
+  const cells = ({ name, values, differ }) => [
+    differ ? html`<strong class="unbroken">${name} ≠</strong>` : html`<span class="muted">${name}</span>`,
+    ...values.map((value, at) =>
+      differ ? html`<mark class=${guilty[at] ? "bad" : "good"}>${value}</mark>` : value,
+    ),
+  ];
+  const headings = ["", ...calls.map((call) => nameRanks(call.ranks))];
+  const table = html`<${Table} label="Calls" rows=${fields} ...${{ headings, cells }} />`;
+  const title = calls.length > 1 ? "The calls, side by side" : "The call";
+  return panel(title, table, { wide: calls.length > 3 });
+}
+
+/** @param {SharedStack[]} stacks */
+function stacksFold(stacks) {
+  /** @param {SharedStack} one */
+  const group = ({ ranks, site, frames }) =>
+    panel(nameRanks(ranks), html`<${Stack} frames=${frames} site=${site} />`);
+  return html`<details class="fold">
+    <summary>All ranks by stack (${plural(stacks.length, "stack")})</summary>
+    <div class="evidence">${stacks.map(group)}</div>
+  </details>`;
+}
+
+/** @param {Leak[]} rows */
+function leaksPanel(rows) {
+  const headings = ["Ranks", "What", "Made at", "#Count", "#Growth a minute"];
+  /** @param {Leak} leak */
+  const cells = (leak) => [
+    formatRanks(leak.ranks),
+    spaced(leak.what),
+    code(leak.site),
+    formatCount(leak.count),
+    formatCount(leak.per_minute),
+  ];
+  return panel("What leaks", html`<${Table} label="Leaks" ...${{ headings, rows, cells }} />`);
+}
+
+/** @param {Lateness[]} rows */
+function latenessPanel(rows) {
+  const headings = ["Rank", "Group", "#Late by", "#Share of the job's time", "#In garbage collection"];
+  /** @param {Lateness} late */
+  const cells = (late) => [
+    rankLink(late.rank),
+    late.group,
+    formatDuration(late.late_ms / 1e3),
+    meter(late.share),
+    formatShare(late.gc_share),
+  ];
+  return panel("Who is late", html`<${Table} label="Lateness" ...${{ headings, rows, cells }} />`);
+}
+
+/** @param {string} title @param {Record<string, string>} [values] */
+function pairsPanel(title, values = {}) {
+  const pairs = Object.entries(values).map(([name, value]) => [name, code(value)]);
+  return pairs.length > 0 && panel(title, html`<${Facts} layout="list" pairs=${pairs} />`);
+}
+
+/** @param {{finding: Finding}} props */
+export function Evidence({ finding }) {
+  const { evidence, culprits } = finding;
+  const { ranks = [], calls = [], stacks = [], leaks = [], lateness = [] } = evidence;
+  const graph = useMemo(() => waitGraph(finding), [finding]);
+  const cycle = graph.arrows.some((arrow) => arrow.inCycle);
+  const told = ranks.find((one) => one.error) ?? ranks.find((one) => one.stack?.length);
+  const panels = [
+    calls.length > 0 && callsPanel(calls, culprits),
+    leaks.length > 0 && leaksPanel(leaks),
+    lateness.length > 0 && latenessPanel(lateness),
+    told && culpritPanel(told),
+    graph.arrows.length > 0 &&
+      panel("Who waits for whom", html`<${WaitPicture} graph=${graph} />`, {
+        note: cycle ? "A cycle: none of them can go on" : "",
+        wide: graph.columns.length > NARROW_COLUMNS,
+      }),
+    ranks.length > 1 && ranksPanel(ranks),
+    pairsPanel("Settings", evidence.settings),
+    pairsPanel("What the hosts' names resolve to", evidence.addresses),
+  ].filter(Boolean);
+  return html`${panels.length > 0 && html`<div class="evidence">${panels}</div>`}
+  ${stacks.length > 0 && stacksFold(stacks)}`;
+}

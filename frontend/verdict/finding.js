@@ -1,0 +1,72 @@
+/** A finding: what happened, where, what to do, and the evidence. */
+
+import { formatCount, formatDuration, formatMoment, formatRanks, plural, spaced } from "../format.js";
+import { CopyButton, hasEnded, html, rankLink } from "../ui.js";
+import { answersOf, toneOf } from "./answers.js";
+import { Evidence } from "./evidence.js";
+import { reportOf } from "./report.js";
+
+/** @import { Finding, Health } from "../types.js" */
+/** @typedef {{health: Health, finding: Finding, hostOf: (rank: number) => string | null}} Props */
+
+/** @param {string} name @param {unknown} value @param {unknown} [detail] */
+const answer = (name, value, detail) =>
+  html`<div data-answer=${name}>
+    <dt>${name}</dt>
+    <dd>${value}${detail && html`<small>${detail}</small>`}</dd>
+  </div>`;
+
+/** @param {string[]} all */
+const others = (all) =>
+  all.length > 1 && (all.length === 2 ? `and ${all[1]}` : `and ${formatCount(all.length - 1)} more`);
+
+/** @param {Props} props */
+function Answers({ finding, hostOf }) {
+  const { culprits } = finding;
+  const { hosts, sites, only } = answersOf(finding, hostOf);
+  const [, line, within] = /^(.*?)(?: (in .*))?$/s.exec(sites[0] ?? "") ?? [];
+  const several = culprits.length > 4 ? plural(culprits.length, "rank") : `ranks ${formatRanks(culprits)}`;
+  return html`<dl class="answers">
+    ${culprits.length === 0 && answer("Culprit", "No single rank")}
+    ${culprits.length === 1 && answer("Culprit", rankLink(culprits[0]), only?.state)}
+    ${culprits.length > 1 && answer("Culprits", several, culprits.length > 4 && formatRanks(culprits))}
+    ${hosts.length > 0 && answer("Host", hosts[0], only?.pid ? `pid ${only.pid}` : others(hosts))}
+    ${line && answer("Line", line, [within, others(sites)].filter(Boolean).join(", "))}
+    <div class="advice">
+      <dt>What to do</dt>
+      <dd>${finding.advice}</dd>
+    </div>
+  </dl>`;
+}
+
+/** @param {Props} props */
+function circumstances({ health, finding }) {
+  const { open, opened_us, closed_us, waiting } = finding;
+  const { stuck_s, timeout_in_s } = finding.evidence;
+  const running = open && !hasEnded(health);
+  return [
+    !health.imported && `found ${formatMoment(opened_us)}`,
+    closed_us && `recovered after ${formatDuration((closed_us - opened_us) / 1e6)}`,
+    stuck_s && `stuck for ${formatDuration(stuck_s)}`,
+    waiting.length && `${plural(waiting.length, "rank")} held up`,
+    running && timeout_in_s && `the framework times out in ${formatDuration(timeout_in_s)}`,
+  ].filter(Boolean);
+}
+
+/** @param {Props} props */
+export function FindingCard(props) {
+  const { health, finding, hostOf } = props;
+  const tone = finding.open ? toneOf(finding) : "calm";
+  return html`<article class="card verdict ${tone}" data-kind=${finding.kind}>
+    <header>
+      <span class="tag">${spaced(finding.kind)}</span>
+      <span class="muted">${circumstances(props).join(" · ")}</span>
+      <div class="tools">
+        <${CopyButton} label="Copy report" text=${() => reportOf(health, finding, hostOf)} />
+      </div>
+    </header>
+    <h2>${finding.summary}</h2>
+    <${Answers} ...${props} />
+    <${Evidence} finding=${finding} />
+  </article>`;
+}
