@@ -114,7 +114,6 @@ export interface Host {
 
 export interface Hosts {
   counts: Partial<Record<RankState, number>>;
-  hooks: Record<string, number>;
   hosts: Host[];
 }
 

@@ -7,10 +7,10 @@ const MAX_STRETCHES = 6;
 const MIN_STRETCH_SHARE = 0.08;
 
 /** @param {Connection} connection */
-export const endUsOf = ({ started_us, duration_ms }) => started_us + duration_ms * 1e3;
+const endUsOf = ({ started_us, duration_ms }) => started_us + duration_ms * 1e3;
 
-/** @param {Connection[]} connections at least one */
-export function brokenAxis(connections) {
+/** The stretches in which any of them is under way. @param {Connection[]} connections */
+export function busyStretches(connections) {
   /** @type {{startUs: number, endUs: number}[]} */
   const busy = [];
   for (const one of connections.toSorted((a, b) => a.started_us - b.started_us)) {
@@ -18,6 +18,12 @@ export function brokenAxis(connections) {
     if (last && one.started_us <= last.endUs) last.endUs = Math.max(last.endUs, endUsOf(one));
     else busy.push({ startUs: one.started_us, endUs: endUsOf(one) });
   }
+  return busy;
+}
+
+/** @param {Connection[]} connections at least one */
+export function brokenAxis(connections) {
+  const busy = busyStretches(connections);
   const busyUs = busy.reduce((sum, { startUs, endUs }) => sum + endUs - startUs, 0);
   const gapsUs = busy.slice(1).map(({ startUs }, at) => startUs - busy[at].endUs);
   const keptUs = Math.max(busyUs / 2, gapsUs.toSorted((a, b) => b - a)[MAX_STRETCHES - 1] ?? 0);

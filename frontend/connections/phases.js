@@ -4,6 +4,7 @@ import { spaced } from "../format.js";
 
 /** @type {Record<string, {label: string, colour: string}>} */
 export const PHASES = {
+  fleet_init: { label: "fleet.init", colour: "--op-sand" },
   rendezvous: { label: "rendezvous", colour: "--op-sky" },
   id_exchange: { label: "id exchange", colour: "--op-pink" },
   create_group: { label: "group creation", colour: "--op-blue" },

@@ -3,7 +3,7 @@
 import { formatClock, formatDuration } from "../format.js";
 import { html, More, rankLink } from "../ui.js";
 import { useState } from "../vendor/hooks.js";
-import { brokenAxis } from "./axis.js";
+import { brokenAxis, busyStretches } from "./axis.js";
 import { lookOfPhase } from "./phases.js";
 
 /** @import { Connection } from "../types.js" */
@@ -18,6 +18,9 @@ const TROUBLES = { failed: "failed", started: "unfinished", unknown: "never fini
 /** @param {number} share */
 const percent = (share) => `${100 * share}%`;
 
+/** Phases can enclose each other, and that time counts once. @param {Connection[]} own */
+const coveredMs = (own) => busyStretches(own).reduce((sum, one) => sum + one.endUs - one.startUs, 0) / 1e3;
+
 /** @param {Connection[]} connections @param {number[]} absent @returns {Row[]} */
 function rowsOf(connections, absent) {
   const byRank = new Map(absent.map((rank) => [rank, /** @type {Connection[]} */ ([])]));
@@ -28,7 +31,7 @@ function rowsOf(connections, absent) {
   return [...byRank].map(([rank, own]) => {
     const state = Object.keys(TROUBLES).find((name) => own.some((one) => one.state === name));
     const trouble = missing.has(rank) ? "not arrived" : TROUBLES[state ?? ""];
-    return { rank, own, trouble, totalMs: own.reduce((sum, one) => sum + one.duration_ms, 0) };
+    return { rank, own, trouble, totalMs: coveredMs(own) };
   });
 }
 

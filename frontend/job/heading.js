@@ -1,7 +1,7 @@
 /** What stands above every view of a job: its name, its particulars and what limits the verdict. */
 
 import { go, jobUrl } from "../address.js";
-import { getJson, jobPath, nowUs, usePoll } from "../api.js";
+import { getJson, getPart, jobPath, nowUs, usePoll } from "../api.js";
 import { formatAge, formatCount, formatMoment, formatStepRate, plural, spaced } from "../format.js";
 import { hasEnded, html, StatusBadge } from "../ui.js";
 import { Actions } from "./actions.js";
@@ -10,8 +10,10 @@ import { Actions } from "./actions.js";
 /** @typedef {{health: Health, query: URLSearchParams, hosts: Hosts | null}} Props */
 
 const STALE_AFTER_S = 15;
+/** Ranks with no hook are named by the verdict's note, wherever they are. */
+const HOOK_SAMPLE_RANKS = 64;
 /** @type {Record<string, string>} */
-const HOOK_NAMES = { python: "Python", native: "C++" };
+const HOOK_NAMES = { python: "Python" };
 
 /** @param {string} hook */
 export const nameHook = (hook) => HOOK_NAMES[hook] ?? hook;
@@ -41,7 +43,13 @@ function Attempts({ health, query }) {
 function Particulars({ health, hosts }) {
   const { step, steps_per_s, status, imported } = health;
   const hostCount = hosts?.hosts.filter(({ host }) => host).length;
-  const hooks = Object.keys(hosts?.hooks ?? {}).map(nameHook).join(", ");
+  const { data: sample } = usePoll(
+    /** @returns {Promise<{ranks: {hook: string | null}[]}>} */
+    () => getPart(health, "ranks", { limit: HOOK_SAMPLE_RANKS }),
+    [status],
+    { everyMs: 60_000 },
+  );
+  const hooks = [...new Set(sample?.ranks.flatMap(({ hook }) => (hook ? nameHook(hook) : [])))].join(", ");
   const quietS = (nowUs() - health.updated_us) / 1e6;
   const moving = status === "healthy" || status === "degraded";
   const parts = [
@@ -71,11 +79,10 @@ export function Title(props) {
 }
 
 /** @param {Props} props */
-export function Caveats({ health, hosts }) {
+export function Caveats({ health }) {
   const reasons = Object.entries(health.dropped_by_reason)
     .filter(([, count]) => count > 0)
     .map(([reason, count]) => `${spaced(reason)}: ${formatCount(count)}`);
-  const blind = health.imported ? 0 : (hosts?.hooks.none ?? 0);
   return html`
     ${
       health.attempt < health.attempts &&
@@ -88,13 +95,6 @@ export function Caveats({ health, hosts }) {
       html`<p class="notice warn">
         <strong>${plural(health.dropped_events, "event")} dropped</strong>
         ${reasons.length > 0 && ` (${reasons.join(", ")})`}. The timeline has gaps.
-      </p>`
-    }
-    ${
-      blind > 0 &&
-      html`<p class="notice warn">
-        <strong>No hook is in use on ${plural(blind, "rank")}</strong>, so their collectives are not
-        seen. Run <code>rankwatch doctor</code> there.
       </p>`
     }
   `;

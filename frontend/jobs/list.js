@@ -37,6 +37,7 @@ function cellsOf(job) {
 
 /** @param {Record<string, string>} filters @param {number} pages @returns {Promise<Listing>} */
 async function loadJobs(filters, pages) {
+  /** @type {Job[]} */
   const jobs = [];
   let page = { jobs: [], total: 0, next_cursor: "" };
   for (let read = 0; read < pages && page.next_cursor !== null; read++) {

@@ -3,8 +3,7 @@
 import { parseRanks } from "../rank_sets.js";
 import { LOOKS, piecesOf } from "./spans.js";
 
-/** @import { Finding, Heatmap, Span, Timeline } from "../types.js" */
-/** @import { Look } from "./spans.js" */
+/** @import { Finding, Heatmap, Span } from "../types.js" */
 /** @typedef {{span: Span, row: number, startUs: number, endUs: number}} Piece */
 /** @typedef {ReturnType<typeof sceneOf>} Scene */
 
