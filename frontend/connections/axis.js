@@ -45,6 +45,7 @@ export function brokenAxis(connections) {
   });
   return {
     stretches,
+    endUs: joined[joined.length - 1].endUs,
     /** The share of the width that a microsecond takes. */
     perUs,
     /** @param {number} us */

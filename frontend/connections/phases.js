@@ -8,6 +8,10 @@ export const PHASES = {
   rendezvous: { label: "rendezvous", colour: "--op-sky" },
   id_exchange: { label: "id exchange", colour: "--op-pink" },
   create_group: { label: "group creation", colour: "--op-blue" },
+  load_kernels: { label: "creation: loading kernels", colour: "--op-violet" },
+  bootstrap: { label: "creation: bootstrap", colour: "--op-yellow" },
+  topology: { label: "creation: topology", colour: "--op-olive" },
+  transports: { label: "creation: transports", colour: "--op-orange" },
   first_collective: { label: "first collective", colour: "--op-green" },
   destroy_group: { label: "teardown", colour: "--op-grey" },
 };

@@ -52,14 +52,15 @@ export function Waterfall({ connections, absent, last, hostOf }) {
     ({ "not arrived": 4, failed: 3 })[trouble] ?? (trouble ? 2 : Number(last.includes(rank)));
   const many = rows.length > ROWS_SHOWN;
   rows.sort((a, b) => (many ? urgency(b) - urgency(a) || b.totalMs - a.totalMs : a.rank - b.rank));
-  const { stretches, perUs, shareAt } = brokenAxis(connections);
+  const { stretches, endUs, perUs, shareAt } = brokenAxis(connections);
 
   /** @param {Connection} one */
   function bar(one) {
     const width = one.duration_ms * 1e3 * perUs;
+    const named = width > 2.2 * LABELLED_SHARE && one.group !== null && `group ${one.group} · `;
     const style = `left:${percent(shareAt(one.started_us))}; width:${percent(width)}; --phase:var(${lookOfPhase(one.phase).colour})`;
     return html`<i class=${one.state === "completed" ? "" : "hatched"} data-phase=${one.phase} style=${style} title=${describe(one)}>
-      ${width > LABELLED_SHARE && html`<span>${formatDuration(one.duration_ms / 1e3)}</span>`}
+      ${width > LABELLED_SHARE && html`<span>${named}${formatDuration(one.duration_ms / 1e3)}</span>`}
     </i>`;
   }
   const bands = stretches.map(({ left, width }) => html`<b style="left:${percent(left)}; width:${percent(width)}" />`);
@@ -84,6 +85,7 @@ export function Waterfall({ connections, absent, last, hostOf }) {
       <li class="ruler" aria-hidden="true">
         <div class="track">
           ${stretches.map(({ startUs, left, width }) => html`<span style="left:${percent(left)}; width:${percent(width)}">${formatClock(startUs, width > 0.1 ? 3 : 0)}</span>`)}
+          ${stretches[stretches.length - 1].width > 0.25 && html`<span class="end">${formatClock(endUs, 3)}</span>`}
         </div>
         <span class="number">Total</span>
       </li>

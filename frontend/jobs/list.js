@@ -15,6 +15,9 @@ import { NoJobs } from "./empty.js";
 const PAGE_JOBS = 100;
 const HEADINGS = ["Status", "Job", "Top finding", "#Ranks", "#Step rate", "#Age"];
 
+/** A job can finish with wrong numbers. @param {Job} job */
+const toneOfJob = ({ status, kind }) => (status === "finished" && kind ? toneOf({ kind }) : STATUSES[status].tone);
+
 /** @param {Job} job */
 function cellsOf(job) {
   const { kind, summary, attempt, step, steps_per_s, started_us, updated_us } = job;
@@ -60,7 +63,7 @@ export function JobsPage({ query }) {
   const [pages, setPages] = useState(1);
   const load = () => loadJobs({ search, status }, pages);
   const { data, failure } = usePoll(load, [search, status, pages], { vital: true });
-  const troubled = data?.jobs.filter((job) => ["bad", "warn"].includes(STATUSES[job.status].tone)).length;
+  const troubled = data?.jobs.filter((job) => ["bad", "warn"].includes(toneOfJob(job))).length;
   useTitle(troubled ? `${troubled} in trouble · Jobs` : "Jobs");
 
   const progress = html`<${Progress} ...${{ data, failure }} what="the jobs" />`;
@@ -87,7 +90,7 @@ export function JobsPage({ query }) {
           ${
             data.total
               ? html`<${Table} label="Jobs" headings=${HEADINGS} rows=${data.jobs} cells=${cellsOf}
-                  limit=${Infinity} classOf=${(/** @type {Job} */ job) => STATUSES[job.status].tone} />`
+                  limit=${Infinity} classOf=${toneOfJob} />`
               : html`<${Empty}>No job matches.<//>`
           }
           <${More} left=${data.total - data.jobs.length} onClick=${() => setPages(pages + 1)} />

@@ -44,7 +44,7 @@ export function Held({ detail: { held, held_history: history, reported_us, start
     ${
       kinds.length
         ? html`<${Plot} label="Unreleased things over time" heightPx=${150} build=${build} inputs=${[history]} />`
-        : html`<${Empty}>Nothing unreleased has been reported.<//>`
+        : held.length === 0 && html`<${Empty}>Nothing unreleased has been reported.<//>`
     }
     ${held.length > 0 && html`<${Table} label="Held" headings=${["What", "Made at", "#Count"]} rows=${held} cells=${cells} limit=${4} />`}
   <//>`;

@@ -129,7 +129,7 @@ export function Evidence({ finding }) {
         note: cycle ? "A cycle: none of them can go on" : "",
         wide: graph.columns.length > NARROW_COLUMNS,
       }),
-    ranks.length > 1 && ranksPanel(ranks),
+    new Set(ranks.map(({ host, state, site }) => [host, state, site].join())).size > 1 && ranksPanel(ranks),
     pairsPanel("Settings", evidence.settings),
     pairsPanel("What the hosts' names resolve to", evidence.addresses),
   ].filter(Boolean);

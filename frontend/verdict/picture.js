@@ -17,8 +17,8 @@ const LOOP_PX = 26;
 export function WaitPicture({ graph: { columns, arrows, caption } }) {
   const [holder, roomPx] = useWidth();
   const count = columns.length;
-  const gapPx = count > 2 ? 40 : 88;
-  const fitPx = (roomPx - (count - 1) * gapPx) / count;
+  const gapPx = count > 2 ? 34 : 88;
+  const fitPx = (roomPx - 2 - (count - 1) * gapPx) / count;
   const boxPx = Math.max(MIN_BOX_WIDTH_PX, Math.min(MAX_BOX_WIDTH_PX, Math.floor(fitPx)));
   const pitchPx = BOX_HEIGHT_PX + ROW_GAP_PX;
   const rows = Math.max(...columns.map((column) => column.length));

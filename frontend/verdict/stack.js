@@ -11,7 +11,7 @@ const LIBRARY_FOLDER = /^.*\/(?:site-packages|dist-packages|lib\/python[\d.]+t?)
 function frameLine(frame, own) {
   const short = frame.replace(LIBRARY_FOLDER, "");
   const cut = short.lastIndexOf("/") + 1;
-  return html`<div class="frame ${own ? "own" : ""}" title=${frame}>
+  return html`<div class="frame ${own ? "own" : short === frame ? "" : "muted"}" title=${frame}>
     <span class="folder">${short.slice(0, cut)}</span><span>${short.slice(cut)}</span>
   </div>`;
 }
@@ -29,7 +29,8 @@ export function Stack({ frames, site }) {
     end - start < 2
       ? lines.slice(start, end)
       : html`<details><summary>${plural(end - start, noun)}</summary>${lines.slice(start, end)}</details>`;
-  const last = Math.max(0, frames.length - FRAMES_SHOWN);
+  const launched = frames.findLastIndex((frame) => frame.startsWith("<frozen runpy>")) + 1;
+  const last = Math.max(0, frames.length - FRAMES_SHOWN, launched < frames.length ? launched : 0);
   if (own < 0 || own >= last) {
     return html`<div class="stack">${fold(0, last, "outer frame")}${lines.slice(last)}</div>`;
   }
