@@ -1,40 +1,57 @@
-"""Reads and handles the timeline's Plotly chart."""
+"""Reads and handles the page's Plotly charts."""
 
-from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
-from playwright.sync_api import Page
-
-PLOT = "document.querySelector('.js-plotly-plot')"
+PLOT = "document.querySelector('.plot[aria-label=Timeline]')"
 
 
-def wait_for_plot(page: Page, condition: str) -> None:
-    """`condition` is JavaScript on `plot`, the chart's element."""
+def wait_for_plot(page, condition):
+    """`condition` is JavaScript on `plot`, the timeline's element."""
     page.wait_for_function(f"() => {{ const plot = {PLOT}; return plot?.data && ({condition}); }}")
 
 
-def trace(page: Page, name: str) -> dict[str, Any]:
-    find = f"name => {PLOT}?.data?.find(trace => trace.name === name)"
-    return page.wait_for_function(find, arg=name).json_value()
+def trace(page, name, label="Timeline"):
+    find = """([label, name]) => document.querySelector(`.plot[aria-label="${label}"]`)?.data
+        ?.find(trace => (name === null || trace.name === name) && trace.y.length)"""
+    return page.wait_for_function(find, arg=[label, name]).json_value()
 
 
-def ranks_of(page: Page, name: str) -> set[int]:
+def rows_of(page, name):
     return {round(y) for y in trace(page, name)["y"] if y is not None}
 
 
-def time_range_s(page: Page) -> list[float]:
+def time_range_s(page):
     return page.evaluate(f"{PLOT}.layout.xaxis.range")
 
 
-def point_at(page: Page, across: float, down: float) -> None:
+def query_of(page):
+    return dict(parse_qsl(urlsplit(page.evaluate("location.href")).query))
+
+
+def point_at(page, across, down):
     """Move the pointer to a place given in shares of the plotting area."""
     area = page.locator(".nsewdrag")
     area.scroll_into_view_if_needed()
     box = area.bounding_box()
-    assert box
-    page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"], steps=4)
+    page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"], steps=2)
 
 
-def drag(page: Page, start: tuple[float, float], end: tuple[float, float]) -> None:
+def point_at_span(page, name):
+    """Move the pointer to the middle of the widest rectangle of that name."""
+    drawn = trace(page, name)
+    x, y = drawn["x"], drawn["y"]
+    at = max(range(0, len(x), 5), key=lambda corner: x[corner + 1] - x[corner])
+    (left, right), (bottom, top) = time_range_s(page), page.evaluate(f"{PLOT}.layout.yaxis.range")
+    middle = (max(x[at], left) + min(x[at + 1], right)) / 2
+    point_at(page, (middle - left) / (right - left), ((y[at] + y[at + 2]) / 2 - top) / (bottom - top))
+
+
+def click(page):
+    page.mouse.down()
+    page.mouse.up()
+
+
+def drag(page, start, end):
     point_at(page, *start)
     page.mouse.down()
     point_at(page, *end)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 import pytest
-from playwright.sync_api import Browser, ConsoleMessage, Page, Route, expect, sync_playwright
+from playwright.sync_api import Browser, ConsoleMessage, Page, Request, expect, sync_playwright
 
 TIMEOUT_MS = 60_000
 
@@ -20,7 +20,8 @@ def browser() -> Iterator[Browser]:
         give_up("Chromium is not on PATH")
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        launched = playwright.chromium.launch(executable_path=chromium, args=flags)
         yield launched
         launched.close()
 
@@ -41,13 +42,14 @@ def page(browser: Browser, provoked: list[str]) -> Iterator[Page]:
         if message.type == "error" and not excused:
             problems.append(f"{message.text} at {message.location['url']}")
 
-    def refuse(route: Route) -> None:
-        problems.append(f"a request to {route.request.url}")
-        route.abort()
+    def on_request(request: Request) -> None:
+        if urlsplit(request.url.removeprefix("blob:")).hostname not in ("127.0.0.1", None):
+            problems.append(f"a request to {request.url}")
 
-    with browser.new_context(viewport={"width": 1360, "height": 1000}) as context:
+    laptop = {"width": 1366, "height": 700}
+    with browser.new_context(viewport=laptop, permissions=["clipboard-read"]) as context:
         context.set_default_timeout(TIMEOUT_MS)
-        context.route(lambda url: urlsplit(url).hostname != "127.0.0.1", refuse)
+        context.on("request", on_request)
         opened = context.new_page()
         opened.on("console", on_console)
         opened.on("pageerror", lambda error: problems.append(error.stack or error.message))

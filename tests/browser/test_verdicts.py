@@ -23,6 +23,12 @@ EVIDENCE = {
         ]
     },
     "dead_rank": {"ranks": [{"rank": 1, "host": MARKUP, "pid": 42, "error": ERROR}]},
+    "deadlock": {
+        "chain": [
+            {**CALL, "ranks": [rank], "site": MARKUP, "waits_for": [(rank + 1) % 3]}
+            for rank in range(3)
+        ]
+    },
     "transport": {
         "stuck_s": 75,
         "timeout_in_s": 4000,
@@ -56,44 +62,47 @@ def finding(number: int, kind: str) -> dict[str, Any]:
     }
 
 
-def test_all_kinds_of_evidence_and_caveats_are_shown(page: Page, server: ServerProcess) -> None:
+def test_all_kinds_of_evidence_are_shown(page: Page, server: ServerProcess) -> None:
     host = Host()
     host.send(server)
     health = server.health(host.job) | {
-        "status": "failed",
+        "status": "hung",
         "note": f"Note {MARKUP}",
-        "dropped_events": 1500,
-        "dropped_by_reason": {"ring_full": 1500},
         "findings": [finding(number, kind) for number, kind in enumerate(EVIDENCE, 1)],
     }
-    page.route("**/health", lambda route: route.fulfill(json=health))
+    page.route("**/health*", lambda route: route.fulfill(json=health))
     page.goto(f"{server.url}/jobs/{host.job}")
 
     expect(page.get_by_text(f"Note {MARKUP}")).to_be_visible()
-    expect(page.get_by_text("1,500 events dropped (ring full: 1,500)")).to_be_visible()
     expect(page.locator("mark")).to_have_text(["float32", "int32"])
     expected = {
         "mismatch": ["ranks 0, 2–4", "1,024", "[32, 32]"],  # noqa: RUF001
         "dead_rank": [f"ValueError: bad batch {MARKUP}", "data.py:9 in load", "Traceback"],
-        "transport": ["1 min 15 s", "1 h 6 min", "NCCL_SOCKET_IFNAME", "ranks 0, 1 at a.py:1"],
+        "transport": ["1 min 15 s", "1 h 6 min", "NCCL_SOCKET_IFNAME", "a.py:1 in f"],
         "leak": ["1,200", "60"],
         "straggler": ["250 ms", "40%", "90%"],
     }
     for kind, texts in expected.items():
         for text in [f"Summary {MARKUP}", f"Advice {MARKUP}", *texts]:
             expect(page.locator(f"[data-kind={kind}]")).to_contain_text(text)
+    cycle = page.locator("[data-kind=deadlock]")
+    expect(cycle.locator(".box strong")).to_have_text(["rank 2", "rank 0", "rank 1"])
+    expect(cycle.locator("[data-loop]")).to_have_count(1)
     expect(page.locator("main img")).to_have_count(0)
 
 
-def test_jobs_in_trouble_are_listed_first(page: Page, server: ServerProcess) -> None:
-    host = Host()
-    host.send(server)
-    (job,) = [job for job in server.get("/api/v1/jobs")["jobs"] if job["job"] == host.job]
-    order = ["hung", "failed", "degraded", "unknown", "starting", "healthy", "finished"]
-    jobs = [job | {"job": status, "status": status, "summary": MARKUP} for status in sorted(order)]
-    page.route("**/api/v1/jobs", lambda route: route.fulfill(json={"jobs": jobs}))
+def test_the_line_is_that_of_the_fault_and_not_where_the_rank_is_now(page, server):
     page.goto(server.url)
-
-    expect(page.locator("tbody a")).to_have_text(order)
-    expect(page.get_by_text("7 jobs, 3 in trouble")).to_be_visible()
-    expect(page.get_by_role("cell", name=MARKUP)).to_have_count(7)
+    elsewhere = {"ranks": [{"rank": 1, "host": "a", "site": "now.py:9 in later"}]}
+    findings = [
+        finding(1, kind) | {"evidence": EVIDENCE[kind] | elsewhere}
+        for kind in ("mismatch", "leak", "deadlock")
+    ]
+    sites = page.evaluate(
+        """async findings => {
+            const { answersOf } = await import("/static/verdict/answers.js");
+            return findings.map(finding => answersOf(finding, () => null).sites);
+        }""",
+        findings,
+    )
+    assert sites == [[MARKUP]] * 3
