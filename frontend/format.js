@@ -44,19 +44,25 @@ export function formatFigure(value) {
 /** @param {number} gbPerS */
 export function formatBandwidth(gbPerS) {
   if (gbPerS >= 1) return `${formatFigure(gbPerS)} GB/s`;
-  return gbPerS >= 1e-3 ? `${formatFigure(gbPerS * 1e3)} MB/s` : `${formatFigure(gbPerS * 1e6)} kB/s`;
+  return gbPerS >= 1e-3
+    ? `${formatFigure(gbPerS * 1e3)} MB/s`
+    : `${formatFigure(gbPerS * 1e6)} kB/s`;
 }
 
 /** @param {number} stepsPerS */
 export function formatStepRate(stepsPerS) {
-  return stepsPerS >= 1 ? `${formatFigure(stepsPerS)} steps/s` : `${formatFigure(1 / stepsPerS)} s/step`;
+  return stepsPerS >= 1
+    ? `${formatFigure(stepsPerS)} steps/s`
+    : `${formatFigure(1 / stepsPerS)} s/step`;
 }
 
 /** In its largest unit alone. @param {number} seconds */
 export function formatAge(seconds) {
   if (seconds < 60) return `${Math.max(0, Math.floor(seconds))} s`;
   if (seconds < 3600) return `${Math.floor(seconds / 60)} min`;
-  return seconds < 172_800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86_400)} days`;
+  return seconds < 172_800
+    ? `${Math.floor(seconds / 3600)} h`
+    : `${Math.floor(seconds / 86_400)} days`;
 }
 
 /** @param {{count: number | null, dtype: string | null, bytes?: number}} call */

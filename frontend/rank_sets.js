@@ -3,7 +3,10 @@
 /** Those below `limit`, sorted; null if the text is no such set. @param {string} text @param {number} limit */
 export function parseRanks(text, limit) {
   const ranks = new Set();
-  for (const part of text.replaceAll("–", "-").split(/[,\s]+/).filter(Boolean)) {
+  for (const part of text
+    .replaceAll("–", "-")
+    .split(/[,\s]+/)
+    .filter(Boolean)) {
     const match = /^(\d+)(?:-(\d+)(?::([1-9]\d*))?)?$/.exec(part);
     if (!match) return null;
     const [first, last, stride] = [match[1], match[2] ?? match[1], match[3] ?? 1].map(Number);
@@ -15,7 +18,7 @@ export function parseRanks(text, limit) {
 /** @param {number[]} ranks sorted */
 export function writeRanks(ranks) {
   const parts = [];
-  for (let start = 0; start < ranks.length; ) {
+  for (let start = 0; start < ranks.length;) {
     const stride = ranks[start + 1] - ranks[start];
     let end = start;
     while (ranks[end + 1] - ranks[end] === stride) end++;

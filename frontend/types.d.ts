@@ -71,8 +71,20 @@ export interface Evidence {
 }
 
 export type SharedStack = { ranks: number[]; site: string | null; frames: string[] };
-export type Leak = { ranks: number[]; what: string; site: string; count: number; per_minute: number };
-export type Lateness = { rank: number; group: string; late_ms: number; share: number; gc_share: number };
+export type Leak = {
+  ranks: number[];
+  what: string;
+  site: string;
+  count: number;
+  per_minute: number;
+};
+export type Lateness = {
+  rank: number;
+  group: string;
+  late_ms: number;
+  share: number;
+  gc_share: number;
+};
 export type Raised = { type: string; message: string; site: string; traceback: string };
 
 export interface Culprit {
@@ -156,7 +168,13 @@ export interface RankDetail {
   dropped_events: number;
   open: Event[];
   recent: Event[];
-  stack: { taken_us: number; current: boolean; source: string; site: string | null; frames: string[] } | null;
+  stack: {
+    taken_us: number;
+    current: boolean;
+    source: string;
+    site: string | null;
+    frames: string[];
+  } | null;
   error: Raised | null;
   exit: { code: number | null; signal: number | null; site: string | null } | null;
   groups: Membership[];

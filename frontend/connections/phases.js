@@ -17,4 +17,5 @@ export const PHASES = {
 };
 
 /** @param {string} phase */
-export const lookOfPhase = (phase) => PHASES[phase] ?? { label: spaced(phase), colour: "--op-olive" };
+export const lookOfPhase = (phase) =>
+  PHASES[phase] ?? { label: spaced(phase), colour: "--op-olive" };

@@ -14,16 +14,30 @@ import { ROWS_SHOWN, Waterfall } from "./waterfall.js";
 
 const MAX_ERRORS = 3;
 const PHASES_SHOWN = 8;
-const HEADINGS = ["Phase", "Group", "#Ranks", "#Median", "#Longest", "Slowest", "Came last", "State"];
+const HEADINGS = [
+  "Phase",
+  "Group",
+  "#Ranks",
+  "#Median",
+  "#Longest",
+  "Slowest",
+  "Came last",
+  "State",
+];
 
 /** @param {{phases: PhaseSummary[], worldSize: number, hostOf: (rank: number) => string | null}} props */
 function Phases({ phases, worldSize, hostOf }) {
   /** @param {number} rank @param {string | null} host */
-  const who = (rank, host) => html`${rankLink(rank)}${host && html`<span class="muted"> on ${host}</span>`}`;
+  const who = (rank, host) =>
+    html`${rankLink(rank)}${host && html`<span class="muted"> on ${host}</span>`}`;
   /** @param {PhaseSummary} one */
   function cells(one) {
     const { group, slowest, last_rank } = one;
-    const troubles = [["Not arrived", one.absent], ["Failed", one.failed], ["Unfinished", one.unfinished]]
+    const troubles = [
+      ["Not arrived", one.absent],
+      ["Failed", one.failed],
+      ["Unfinished", one.unfinished],
+    ]
       .filter(([, ranks]) => ranks)
       .map(([name, ranks]) => `${name}: ${nameRanks(parseRanks(ranks, worldSize) ?? [])}.`);
     const { colour, label } = lookOfPhase(one.phase);
@@ -35,7 +49,9 @@ function Phases({ phases, worldSize, hostOf }) {
       formatDuration(slowest.duration_ms / 1e3),
       who(slowest.rank, slowest.host),
       who(last_rank, hostOf(last_rank)),
-      troubles.length ? html`<strong class="bad toned">${troubles.join(" ")}</strong>` : html`<span class="muted">Done</span>`,
+      troubles.length
+        ? html`<strong class="bad toned">${troubles.join(" ")}</strong>`
+        : html`<span class="muted">Done</span>`,
     ];
   }
   const few = phases.length <= PHASES_SHOWN;
@@ -60,8 +76,17 @@ export function Connections({ health, query, hostOf }) {
   const waterfall = useMemo(() => {
     if (!data?.connections.length) return null;
     const wanted = new Set(parseRanks(ranks, worldSize));
-    const absent = parseRanks(data.phases.map((one) => one.absent).filter(Boolean).join(), worldSize) ?? [];
-    const longest = data.phases.toSorted((a, b) => b.slowest.duration_ms - a.slowest.duration_ms)[0];
+    const absent =
+      parseRanks(
+        data.phases
+          .map((one) => one.absent)
+          .filter(Boolean)
+          .join(),
+        worldSize,
+      ) ?? [];
+    const longest = data.phases.toSorted(
+      (a, b) => b.slowest.duration_ms - a.slowest.duration_ms,
+    )[0];
     return html`<${Waterfall} connections=${data.connections} hostOf=${hostOf} last=${longest ? [longest.last_rank] : []}
       absent=${absent.filter((rank) => !ranks || wanted.has(rank))} />`;
   }, [data, hostOf]);

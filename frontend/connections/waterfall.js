@@ -19,7 +19,8 @@ const TROUBLES = { failed: "failed", started: "unfinished", unknown: "never fini
 const percent = (share) => `${100 * share}%`;
 
 /** Phases can enclose each other, and that time counts once. @param {Connection[]} own */
-const coveredMs = (own) => busyStretches(own).reduce((sum, one) => sum + one.endUs - one.startUs, 0) / 1e3;
+const coveredMs = (own) =>
+  busyStretches(own).reduce((sum, one) => sum + one.endUs - one.startUs, 0) / 1e3;
 
 /** @param {Connection[]} connections @param {number[]} absent @returns {Row[]} */
 function rowsOf(connections, absent) {
@@ -63,12 +64,15 @@ export function Waterfall({ connections, absent, last, hostOf }) {
       ${width > LABELLED_SHARE && html`<span>${named}${formatDuration(one.duration_ms / 1e3)}</span>`}
     </i>`;
   }
-  const bands = stretches.map(({ left, width }) => html`<b style="left:${percent(left)}; width:${percent(width)}" />`);
+  const bands = stretches.map(
+    ({ left, width }) => html`<b style="left:${percent(left)}; width:${percent(width)}" />`,
+  );
 
   /** @param {Row} row */
   function line(row) {
     const { rank, own, totalMs, trouble } = row;
-    const remark = rows.length > 1 && (row === slowest ? "slowest" : last.includes(rank) && "came last");
+    const remark =
+      rows.length > 1 && (row === slowest ? "slowest" : last.includes(rank) && "came last");
     const bars = own.toSorted((a, b) => b.duration_ms - a.duration_ms).slice(0, MAX_BARS_A_ROW);
     return html`<li key=${rank} data-rank=${rank}>
       ${rankLink(rank)}

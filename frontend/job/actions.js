@@ -16,7 +16,9 @@ import { useState } from "../vendor/hooks.js";
 /** Runs one task at a time, and keeps why it failed. */
 function useTask() {
   const [busy, setBusy] = useState(false);
-  const [failed, setFailed] = useState(/** @type {{failure: Failure, onRetry: () => void} | null} */ (null));
+  const [failed, setFailed] = useState(
+    /** @type {{failure: Failure, onRetry: () => void} | null} */ (null),
+  );
   /** @param {() => Promise<void>} task */
   async function run(task) {
     setBusy(true);

@@ -34,7 +34,8 @@ function Attempts({ health, query }) {
   }
   return html`<select aria-label="Attempt" value=${health.attempt} onChange=${open}>
     ${(data?.jobs ?? [health]).map(
-      ({ attempt, status }) => html`<option key=${attempt} value=${attempt}>${`Attempt ${attempt}: ${status}`}</option>`,
+      ({ attempt, status }) =>
+        html`<option key=${attempt} value=${attempt}>${`Attempt ${attempt}: ${status}`}</option>`,
     )}
   </select>`;
 }
@@ -49,7 +50,9 @@ function Particulars({ health, hosts }) {
     [status],
     { everyMs: 60_000 },
   );
-  const hooks = [...new Set(sample?.ranks.flatMap(({ hook }) => (hook ? nameHook(hook) : [])))].join(", ");
+  const hooks = [
+    ...new Set(sample?.ranks.flatMap(({ hook }) => (hook ? nameHook(hook) : []))),
+  ].join(", ");
   const quietS = (nowUs() - health.updated_us) / 1e6;
   const moving = status === "healthy" || status === "degraded";
   const parts = [
@@ -58,7 +61,9 @@ function Particulars({ health, hosts }) {
     moving && steps_per_s && html`<strong>${formatStepRate(steps_per_s)}</strong>`,
     imported ? "imported from files" : `started ${formatMoment(health.started_us)}`,
     !imported && hasEnded(health) && `ended ${formatMoment(health.updated_us)}`,
-    !hasEnded(health) && quietS > STALE_AFTER_S && html`last report <strong>${formatAge(quietS)} ago</strong>`,
+    !hasEnded(health) &&
+      quietS > STALE_AFTER_S &&
+      html`last report <strong>${formatAge(quietS)} ago</strong>`,
     !imported && hooks && html`hook: <strong>${hooks}</strong>`,
   ];
   return html`<p class="particulars">${parts.filter(Boolean).map((part) => html`<span>${part}</span>`)}</p>`;

@@ -35,7 +35,8 @@ const VIEWS = [
 ];
 
 /** Zoom and filters go along to another view. @param {string} view */
-const viewUrl = (view) => changedUrl({ view, rank: null, finding: null, search: null, state: null });
+const viewUrl = (view) =>
+  changedUrl({ view, rank: null, finding: null, search: null, state: null });
 
 /** @param {Health} health @returns {Promise<Hosts>} */
 async function loadHosts(health) {
@@ -55,7 +56,9 @@ function Attempt({ health, query }) {
     { everyMs: hasEnded(health) ? 10_000 : Math.min(5000, 1000 + health.world_size) },
   );
   const hostOf = useMemo(() => {
-    const names = new Map(hosts?.hosts.flatMap(({ host, ranks }) => ranks.map((rank) => [rank, host])));
+    const names = new Map(
+      hosts?.hosts.flatMap(({ host, ranks }) => ranks.map((rank) => [rank, host])),
+    );
     return (/** @type {number} */ rank) => names.get(rank) ?? null;
   }, [hosts]);
   useKeys({

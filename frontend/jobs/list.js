@@ -4,7 +4,18 @@ import { change, jobUrl } from "../address.js";
 import { getJson, nowUs, usePoll } from "../api.js";
 import { formatAge, formatCount, formatMoment, formatStepRate, plural, spaced } from "../format.js";
 import { useServer } from "../shell/help.js";
-import { Choice, Empty, html, More, Progress, Search, StatusBadge, STATUSES, Table, useTitle } from "../ui.js";
+import {
+  Choice,
+  Empty,
+  html,
+  More,
+  Progress,
+  Search,
+  StatusBadge,
+  STATUSES,
+  Table,
+  useTitle,
+} from "../ui.js";
 import { useState } from "../vendor/hooks.js";
 import { toneOf } from "../verdict/answers.js";
 import { NoJobs } from "./empty.js";
@@ -16,7 +27,8 @@ const PAGE_JOBS = 100;
 const HEADINGS = ["Status", "Job", "Top finding", "#Ranks", "#Step rate", "#Age"];
 
 /** A job can finish with wrong numbers. @param {Job} job */
-const toneOfJob = ({ status, kind }) => (status === "finished" && kind ? toneOf({ kind }) : STATUSES[status].tone);
+const toneOfJob = ({ status, kind }) =>
+  status === "finished" && kind ? toneOf({ kind }) : STATUSES[status].tone;
 
 /** @param {Job} job */
 function cellsOf(job) {

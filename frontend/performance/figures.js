@@ -1,6 +1,14 @@
 /** The performance view's charts, as Plotly's traces and layouts. */
 
-import { formatBandwidth, formatBytes, formatClock, formatCount, formatDuration, formatShare, plural } from "../format.js";
+import {
+  formatBandwidth,
+  formatBytes,
+  formatClock,
+  formatCount,
+  formatDuration,
+  formatShare,
+  plural,
+} from "../format.js";
 import { axis, escapeLabel, timeTicks } from "../plot.js";
 import { colourOf, fadedColourOf } from "../theme.js";
 import { lookOfOp } from "../timeline/spans.js";
@@ -38,15 +46,32 @@ export function stepFigure({ steps: { step, at_us, count, mean_ms, max_ms } }, w
     return `<b>step ${formatCount(first)}</b> at ${formatClock(at_us[at])}<br>${took}`;
   });
   const longest = { x, y: max_ms.map((ms) => ms * perMs), mode: "lines", hoverinfo: "skip" };
-  const mean = { x, y: mean_ms.map((ms) => ms * perMs), mode: x.length < 40 ? "lines+markers" : "lines" };
+  const mean = {
+    x,
+    y: mean_ms.map((ms) => ms * perMs),
+    mode: x.length < 40 ? "lines+markers" : "lines",
+  };
   return {
     data: [
       { ...longest, name: "longest", line: { width: 1, color: fadedColourOf("--op-blue", 0.35) } },
-      { ...mean, ...HOVER, name: "step time", hovertext, cliponaxis: false, fill: "tozeroy",
-        fillcolor: fadedColourOf("--op-blue", 0.1), line: { width: 1.75, color: colourOf("--op-blue") } },
+      {
+        ...mean,
+        ...HOVER,
+        name: "step time",
+        hovertext,
+        cliponaxis: false,
+        fill: "tozeroy",
+        fillcolor: fadedColourOf("--op-blue", 0.1),
+        line: { width: 1.75, color: colourOf("--op-blue") },
+      },
     ],
-    layout: { margin: MARGIN, hovermode: "closest", hoverdistance: -1, yaxis,
-      xaxis: axis({ ...timeTicks(stretch, at_us[0], widthPx), showgrid: false }) },
+    layout: {
+      margin: MARGIN,
+      hovermode: "closest",
+      hoverdistance: -1,
+      yaxis,
+      xaxis: axis({ ...timeTicks(stretch, at_us[0], widthPx), showgrid: false }),
+    },
   };
 }
 
@@ -65,7 +90,12 @@ function columnsOf(ranks) {
     range: [-0.6, columns.length - 0.4],
     showgrid: false,
   });
-  const layout = { margin: MARGIN, xaxis, bargap: columns.length > 32 ? 0.12 : 0.4, hovermode: "closest" };
+  const layout = {
+    margin: MARGIN,
+    xaxis,
+    bargap: columns.length > 32 ? 0.12 : 0.4,
+    hovermode: "closest",
+  };
   return { columns, layout };
 }
 
@@ -73,11 +103,16 @@ function columnsOf(ranks) {
 export function shareFigure({ ranks }) {
   const { columns, layout } = columnsOf(ranks.rank);
   /** @param {Part} part @param {number[]} column */
-  const mean = (part, column) => column.reduce((sum, at) => sum + ranks[part][at], 0) / column.length;
+  const mean = (part, column) =>
+    column.reduce((sum, at) => sum + ranks[part][at], 0) / column.length;
   const hovertext = columns.map((column) => {
     const [first, last] = [column[0], column[column.length - 1]].map((at) => ranks.rank[at]);
-    const lines = PART_NAMES.toReversed().map((part) => `${formatShare(mean(part, column))} ${PARTS[part].label}`);
-    return [`<b>${first === last ? `rank ${first}` : `ranks ${first}–${last}`}</b>`, ...lines].join("<br>");
+    const lines = PART_NAMES.toReversed().map(
+      (part) => `${formatShare(mean(part, column))} ${PARTS[part].label}`,
+    );
+    return [`<b>${first === last ? `rank ${first}` : `ranks ${first}–${last}`}</b>`, ...lines].join(
+      "<br>",
+    );
   });
   return {
     data: PART_NAMES.map((part) => ({
@@ -89,7 +124,11 @@ export function shareFigure({ ranks }) {
       hovertext,
       marker: { color: colourOf(PARTS[part].colour), line: { width: 0 } },
     })),
-    layout: { ...layout, barmode: "stack", yaxis: axis({ range: [0, 1.001], tickformat: ".0%", dtick: 0.25 }) },
+    layout: {
+      ...layout,
+      barmode: "stack",
+      yaxis: axis({ range: [0, 1.001], tickformat: ".0%", dtick: 0.25 }),
+    },
   };
 }
 
@@ -100,7 +139,9 @@ export function shareFigure({ ranks }) {
  */
 function rankBars({ ranks, values, yaxis, colour, describe }) {
   const { columns, layout } = columnsOf(ranks);
-  const tops = columns.map((column) => column.reduce((top, at) => (values[at] > values[top] ? at : top)));
+  const tops = columns.map((column) =>
+    column.reduce((top, at) => (values[at] > values[top] ? at : top)),
+  );
   const bars = {
     ...HOVER,
     type: "bar",
@@ -113,7 +154,8 @@ function rankBars({ ranks, values, yaxis, colour, describe }) {
 }
 
 /** @param {number[]} values */
-export const highest = (values) => values.reduce((top, value, at) => (value > values[top] ? at : top), 0);
+export const highest = (values) =>
+  values.reduce((top, value, at) => (value > values[top] ? at : top), 0);
 
 /** @param {Performance} performance @param {Set<number>} stragglers */
 export function latenessFigure({ ranks: { rank, late_ms, late_share } }, stragglers) {
@@ -123,7 +165,8 @@ export function latenessFigure({ ranks: { rank, late_ms, late_share } }, straggl
     values: late_ms.map((ms) => ms * perMs),
     yaxis,
     colour: (at) => (stragglers.has(rank[at]) ? "--bad" : "--running"),
-    describe: (at) => `${formatDuration(late_ms[at] / 1e3)} late on average<br>${formatShare(late_share[at])} of the time`,
+    describe: (at) =>
+      `${formatDuration(late_ms[at] / 1e3)} late on average<br>${formatShare(late_share[at])} of the time`,
   });
 }
 
@@ -159,7 +202,9 @@ export function bandwidthFigure(points, measure) {
   const powers = series.flatMap((line) => line.points.map(({ bytes }) => Math.log2(bytes)));
   const [low, high] = [Math.floor(Math.min(...powers)) - 1, Math.ceil(Math.max(...powers)) + 1];
   const stride = Math.ceil((high - low) / 7);
-  const ticks = Array.from({ length: high + 1 }, (_, power) => power).filter((power) => power % stride === 0);
+  const ticks = Array.from({ length: high + 1 }, (_, power) => power).filter(
+    (power) => power % stride === 0,
+  );
   const [scale, unit] = points.some((point) => point[measure] >= 1) ? [1, "GB/s"] : [1e3, "MB/s"];
   return {
     data: series.map(({ label, points: own, colour, symbol }) => ({
@@ -181,7 +226,11 @@ export function bandwidthFigure(points, measure) {
       margin: { ...MARGIN, l: 72 },
       showlegend: true,
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
-      xaxis: axis({ range: [low, high], tickvals: ticks, ticktext: ticks.map((power) => formatBytes(2 ** power)) }),
+      xaxis: axis({
+        range: [low, high],
+        tickvals: ticks,
+        ticktext: ticks.map((power) => formatBytes(2 ** power)),
+      }),
       yaxis: axis({ rangemode: "tozero", ticksuffix: ` ${unit}`, nticks: 6 }),
     },
   };

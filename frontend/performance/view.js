@@ -2,28 +2,68 @@
 
 import { change, go, rankUrl } from "../address.js";
 import { getPart, usePoll } from "../api.js";
-import { formatBytes, formatCount, formatDuration, formatMoment, formatShare, formatStepRate, plural } from "../format.js";
+import {
+  formatBytes,
+  formatCount,
+  formatDuration,
+  formatMoment,
+  formatShare,
+  formatStepRate,
+  plural,
+} from "../format.js";
 import { periodOf, PeriodPicker } from "../period.js";
 import { Plot } from "../plot.js";
-import { Card, code, Empty, Facts, hasEnded, html, meter, Progress, rankLink, Segments, swatch, Table } from "../ui.js";
+import {
+  Card,
+  code,
+  Empty,
+  Facts,
+  hasEnded,
+  html,
+  meter,
+  Progress,
+  rankLink,
+  Segments,
+  swatch,
+  Table,
+} from "../ui.js";
 import * as figures from "./figures.js";
 
 /** @import { Performance as Document, SiteCost } from "../types.js" */
 
 const HEIGHT_PX = 190;
-const PERIODS = [["60", "1 min"], ["600", "10 min"], ["3600", "1 h"], ["all", "All"]];
-const MEASURES = [["", "Bus"], ["algorithm", "Algorithm"]];
-const TO_RANK = { plotly_click: (/** @type {any} */ { points }) => go(rankUrl(points[0].customdata)) };
+const PERIODS = [
+  ["60", "1 min"],
+  ["600", "10 min"],
+  ["3600", "1 h"],
+  ["all", "All"],
+];
+const MEASURES = [
+  ["", "Bus"],
+  ["algorithm", "Algorithm"],
+];
+const TO_RANK = {
+  plotly_click: (/** @type {any} */ { points }) => go(rankUrl(points[0].customdata)),
+};
 
 /** @param {{data: Document}} props */
 function Headlines({ data: { step_ms, shares, ranks, bubbles } }) {
   const latest = figures.highest(ranks.late_ms);
   const pairs = [
-    ["Median step", step_ms ? html`${formatDuration(step_ms / 1e3)} <small>${step_ms < 1e3 && formatStepRate(1e3 / step_ms)}</small>` : null],
+    [
+      "Median step",
+      step_ms
+        ? html`${formatDuration(step_ms / 1e3)} <small>${step_ms < 1e3 && formatStepRate(1e3 / step_ms)}</small>`
+        : null,
+    ],
     ["Compute", shares && formatShare(shares.compute)],
     ["Waiting for peers", shares && formatShare(shares.waiting)],
     ["Transfer", shares && formatShare(shares.transfer)],
-    ["Latest to arrive", ranks.late_ms[latest] > 0 && html`${rankLink(ranks.rank[latest])} <small>by ${formatDuration(ranks.late_ms[latest] / 1e3)}</small>`],
+    [
+      "Latest to arrive",
+      ranks.late_ms[latest] > 0 &&
+        html`${rankLink(ranks.rank[latest])} <small>by ${formatDuration(ranks.late_ms[latest] / 1e3)}</small>`,
+    ],
     ["Pipeline bubble", bubbles && formatShare(bubbles.share)],
   ];
   return html`<${Facts} layout="tiles" pairs=${pairs} />`;
@@ -31,7 +71,15 @@ function Headlines({ data: { step_ms, shares, ranks, bubbles } }) {
 
 /** @param {{sites: SiteCost[]}} props */
 function Sites({ sites }) {
-  const headings = ["Call site", "Operation", "#Calls", "#Mean size", "#Mean wait", "#Mean transfer", "#Share of all time"];
+  const headings = [
+    "Call site",
+    "Operation",
+    "#Calls",
+    "#Mean size",
+    "#Mean wait",
+    "#Mean transfer",
+    "#Share of all time",
+  ];
   /** @param {SiteCost} one */
   const cells = ({ site, op, calls, bytes, waiting_s, transfer_s, share }) => [
     code(site),
@@ -53,7 +101,9 @@ function Charts({ data, measure, stragglers }) {
   /** @param {string} label @param {(widthPx: number) => import("../plot.js").Figure} build @param {object} [events] */
   const plot = (label, build, events) =>
     html`<${Plot} heightPx=${HEIGHT_PX} inputs=${[data, measure, stragglers.join()]} ...${{ label, build, events }} />`;
-  const legend = figures.PART_NAMES.toReversed().map((part) => swatch(figures.PARTS[part].colour, figures.PARTS[part].label));
+  const legend = figures.PART_NAMES.toReversed().map((part) =>
+    swatch(figures.PARTS[part].colour, figures.PARTS[part].label),
+  );
   const picker = html`<${Segments} label="Bandwidth" choices=${MEASURES} value=${measure}
     onChoose=${(/** @type {string} */ key) => change({ bandwidth: key }, { replace: true })} />`;
   const untimed = html`<${Empty}>No operation in this window has times.<//>`;
@@ -75,7 +125,9 @@ function Charts({ data, measure, stragglers }) {
       <${Card} title="Bandwidth by message size" note="As nccl-tests counts it, without waiting" tools=${picker}>
         ${
           figures.bandwidthSeries(bandwidth).length
-            ? plot("Bandwidth by message size", () => figures.bandwidthFigure(bandwidth, measure ? "algorithm_gb_per_s" : "bus_gb_per_s"))
+            ? plot("Bandwidth by message size", () =>
+                figures.bandwidthFigure(bandwidth, measure ? "algorithm_gb_per_s" : "bus_gb_per_s"),
+              )
             : untimed
         }
       <//>
@@ -100,8 +152,12 @@ export function Performance({ health, query }) {
     [JSON.stringify(wanted), health.status],
     { everyMs: hasEnded(health) ? 15_000 : 3000 },
   );
-  const stragglers = health.findings.flatMap(({ kind, open, culprits }) => (open && kind === "straggler" ? culprits : []));
-  const counted = data && `${plural(data.operations, "operation")} from ${formatMoment(data.start_us)} to ${formatMoment(data.end_us)}`;
+  const stragglers = health.findings.flatMap(({ kind, open, culprits }) =>
+    open && kind === "straggler" ? culprits : [],
+  );
+  const counted =
+    data &&
+    `${plural(data.operations, "operation")} from ${formatMoment(data.start_us)} to ${formatMoment(data.end_us)}`;
   return html`
     <div class="title">
       <span class="muted">${counted}${zoom && ", where the timeline is zoomed"}</span>

@@ -20,7 +20,10 @@ function Tiles({ hosts, roomy, matches }) {
       const { label } = STATES[state];
       // A healthy rank is asleep and computing by turns, which says nothing.
       const telling = state === "culprit" || (state === "waiting" && activity === "ended");
-      const detail = [label, telling ? nameActivity(activity) : step && `step ${formatCount(step)}`];
+      const detail = [
+        label,
+        telling ? nameActivity(activity) : step && `step ${formatCount(step)}`,
+      ];
       const words = detail.filter(Boolean).join(" · ");
       return html`<a class="tile ${matches?.(host, at) === false ? "dimmed" : ""}" data-state=${state}
         href=${rankUrl(rank)} title="rank ${rank}: ${words}" style="--state: var(${STATES[state].colour})">

@@ -17,7 +17,9 @@ const KINDS = {
 
 /** @param {{detail: RankDetail}} props */
 export function Held({ detail: { held, held_history: history, reported_us, started_us } }) {
-  const kinds = /** @type {HeldKind[]} */ (Object.keys(KINDS)).filter((kind) => history[kind].some(Boolean));
+  const kinds = /** @type {HeldKind[]} */ (Object.keys(KINDS)).filter((kind) =>
+    history[kind].some(Boolean),
+  );
   const startUs = Math.min(started_us ?? Infinity, history.at_us[0], reported_us - 1e6);
   const endUs = Math.max(reported_us, history.at_us.at(-1) ?? 0);
   const most = Math.max(1, ...kinds.flatMap((kind) => history[kind]));

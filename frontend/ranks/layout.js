@@ -29,7 +29,13 @@ export function layOut(hosts, widthPx) {
       ? { x: Math.max(MIN_NAMED_BLOCK_PX, perBlock * pitchPx) + 10, y: LABEL_PX + pitchPx + 5 }
       : { x: pitchPx + (pitchPx > 5 ? 1 : 0), y: perBlock * pitchPx + (perBlock > 1 ? 4 : 0) };
     const across = Math.max(1, Math.floor((widthPx + (named ? 10 : 0)) / blockPx.x));
-    return { pitchPx, named, blockPx, across, heightPx: Math.ceil(parts.length / across) * blockPx.y };
+    return {
+      pitchPx,
+      named,
+      blockPx,
+      across,
+      heightPx: Math.ceil(parts.length / across) * blockPx.y,
+    };
   });
   const plan = plans.find(({ heightPx }) => heightPx <= MAX_HEIGHT_PX) ?? plans[plans.length - 1];
   const { pitchPx, named, blockPx, across } = plan;

@@ -28,7 +28,8 @@ function fitted(pen, name, roomPx) {
 function paintCell(pen, state, [x, y], sidePx) {
   const { colour, shape } = STATES[state];
   pen.fillStyle = pen.strokeStyle = colourOf(colour);
-  if (shape === "hollow" && sidePx > 2) return pen.strokeRect(x + 0.5, y + 0.5, sidePx - 1, sidePx - 1);
+  if (shape === "hollow" && sidePx > 2)
+    return pen.strokeRect(x + 0.5, y + 0.5, sidePx - 1, sidePx - 1);
   if (sidePx < 7) return pen.fillRect(x, y, sidePx, sidePx);
   pen.beginPath();
   pen.roundRect(x, y, sidePx, sidePx, 2);
@@ -36,7 +37,11 @@ function paintCell(pen, state, [x, y], sidePx) {
   if (shape !== "cross") return;
   const [near, far] = [0.28 * sidePx, 0.72 * sidePx];
   pen.strokeStyle = colourOf("--card");
-  pen.stroke(new Path2D(`M${x + near} ${y + near}L${x + far} ${y + far}M${x + far} ${y + near}L${x + near} ${y + far}`));
+  pen.stroke(
+    new Path2D(
+      `M${x + near} ${y + near}L${x + far} ${y + far}M${x + far} ${y + near}L${x + near} ${y + far}`,
+    ),
+  );
 }
 
 /** @param {HTMLCanvasElement} canvas @param {Layout} layout @param {number} widthPx @param {((host: Host, at: number) => boolean) | undefined} matches */
@@ -100,7 +105,9 @@ export function Mosaic({ hosts, matches }) {
     const row = rankAt(event);
     if (row) go(rankUrl(row.rank));
   }
-  const side = hover && (hover.x < widthPx / 2 ? `left:${hover.x + 14}px` : `right:${widthPx - hover.x + 14}px`);
+  const side =
+    hover &&
+    (hover.x < widthPx / 2 ? `left:${hover.x + 14}px` : `right:${widthPx - hover.x + 14}px`);
   const pairs = hover && [
     ["Host", nameHost(hover.host)],
     ["State", STATES[hover.state].label],

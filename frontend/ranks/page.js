@@ -2,7 +2,14 @@
 
 import { changedUrl, go, rankUrl } from "../address.js";
 import { getPart, usePoll } from "../api.js";
-import { formatClock, formatCount, formatData, formatDuration, formatMoment, nameCall } from "../format.js";
+import {
+  formatClock,
+  formatCount,
+  formatData,
+  formatDuration,
+  formatMoment,
+  nameCall,
+} from "../format.js";
 import { icon } from "../icons.js";
 import { nameHook } from "../job/heading.js";
 import { useKeys } from "../keys.js";
@@ -23,7 +30,8 @@ function describeExit(exit) {
 
 /** @param {{detail: RankDetail}} props */
 function Process({ detail }) {
-  const { host, pid, activity, step, operations, hook, started_us, progress_us, reported_us } = detail;
+  const { host, pid, activity, step, operations, hook, started_us, progress_us, reported_us } =
+    detail;
   const pairs = [
     ["Host", nameHost(host)],
     ["PID", pid || null],
@@ -42,7 +50,8 @@ function Process({ detail }) {
 
 /** @param {{detail: RankDetail}} props */
 function StackCard({ detail: { stack, error, state } }) {
-  const age = stack && `${formatMoment(stack.taken_us)}${stack.current ? "" : "; it has moved on since"}`;
+  const age =
+    stack && `${formatMoment(stack.taken_us)}${stack.current ? "" : "; it has moved on since"}`;
   return html`<${Card} title="Stack" note=${stack && `${stackCaption(stack.source)} at ${age}`}>
     ${error && html`<${Exception} error=${error} />`}
     ${stack && html`<div class=${state === "culprit" ? "bad" : ""}><${Stack} frames=${stack.frames} site=${stack.site} /></div>`}
@@ -68,7 +77,15 @@ function Operations({ title, events, untilUs, none }) {
       endUs && formatDuration((endUs - startUs) / 1e6),
     ];
   }
-  const headings = ["Operation", "Group", "Data", "Call site", "State", "#Began", untilUs ? "#Open for" : "#Took"];
+  const headings = [
+    "Operation",
+    "Group",
+    "Data",
+    "Call site",
+    "State",
+    "#Began",
+    untilUs ? "#Open for" : "#Took",
+  ];
   return html`<${Card} title=${title} note=${events.length ? "" : none}>
     ${events.length > 0 && html`<${Table} label=${title} rows=${events} limit=${8} ...${{ headings, cells }} />`}
   <//>`;
@@ -93,7 +110,9 @@ function Groups({ groups }) {
 
 /** @param {{detail: RankDetail}} props */
 function Environment({ detail: { versions, settings } }) {
-  const pairs = Object.entries(settings).sort().map(([name, value]) => [name, code(value)]);
+  const pairs = Object.entries(settings)
+    .sort()
+    .map(([name, value]) => [name, code(value)]);
   return html`<${Card} title="Versions and settings" note="Secrets are never collected">
     <${Facts} pairs=${Object.entries(versions)} />
     <${Facts} layout="list" pairs=${pairs} />
@@ -112,7 +131,10 @@ export function RankPage({ health, rank }) {
   const neighbour = (by) => rankUrl((rank + by + health.world_size) % health.world_size);
   useKeys({ "[": () => go(neighbour(-1)), "]": () => go(neighbour(1)) });
   const unheard = failure?.status === 404;
-  const why = rank < health.world_size ? "Nothing has been heard from this rank." : "This job has no such rank.";
+  const why =
+    rank < health.world_size
+      ? "Nothing has been heard from this rank."
+      : "This job has no such rank.";
   return html`
     <section class="card rank" aria-label="Rank ${rank}">
       <header>

@@ -32,7 +32,13 @@ export function nameActivity(activity) {
 
 /** @param {Host} host @returns {RankRow[]} */
 export const rowsOf = ({ host, ranks, states, activities, steps }) =>
-  ranks.map((rank, at) => ({ rank, host, state: states[at], activity: activities[at], step: steps[at] }));
+  ranks.map((rank, at) => ({
+    rank,
+    host,
+    state: states[at],
+    activity: activities[at],
+    step: steps[at],
+  }));
 
 /** @param {string | null} host */
 export const nameHost = (host) => (host === null ? "not heard from" : host || "unknown host");

@@ -25,12 +25,18 @@ export const resetZoom = () => change({ from: null, to: null, last: null, ranks:
 /** @param {Stretch} stretch */
 function zoomTo({ startUs, endUs }) {
   const from = Math.max(0, Math.round(startUs));
-  return { from, to: from + Math.round(Math.min(MAX_STRETCH_US, Math.max(endUs - startUs, MIN_STRETCH_US))) };
+  return {
+    from,
+    to: from + Math.round(Math.min(MAX_STRETCH_US, Math.max(endUs - startUs, MIN_STRETCH_US))),
+  };
 }
 
 /** @param {Stretch} stretch @param {number} factor @param {number} [pivotUs] what stays in place */
 export function scaled({ startUs, endUs }, factor, pivotUs = (startUs + endUs) / 2) {
-  return zoomTo({ startUs: pivotUs - (pivotUs - startUs) * factor, endUs: pivotUs + (endUs - pivotUs) * factor });
+  return zoomTo({
+    startUs: pivotUs - (pivotUs - startUs) * factor,
+    endUs: pivotUs + (endUs - pivotUs) * factor,
+  });
 }
 
 /** The ranks near a row, few enough to be told apart. @param {number[]} ranks @param {number} row */
@@ -50,7 +56,9 @@ export function Chart({ scene, originUs }) {
 
   /** @param {MouseEvent} event @returns {Point} */
   function pointOf({ clientX, clientY }) {
-    const { left, top, width } = /** @type {HTMLElement} */ (holder.current).getBoundingClientRect();
+    const { left, top, width } = /** @type {HTMLElement} */ (
+      holder.current
+    ).getBoundingClientRect();
     return { xPx: clientX - left, yPx: clientY - top, widthPx: width };
   }
 
@@ -69,8 +77,11 @@ export function Chart({ scene, originUs }) {
     /** @param {PointerEvent} event */
     function release({ type, clientX, clientY }) {
       setPressed(null);
-      const movedPx = pressed ? Math.hypot(clientX - pressed.clientX, clientY - pressed.clientY) : 0;
-      if (pressed?.detail === 1 && type === "pointerup" && movedPx < CLICK_PX) click(pointOf(pressed));
+      const movedPx = pressed
+        ? Math.hypot(clientX - pressed.clientX, clientY - pressed.clientY)
+        : 0;
+      if (pressed?.detail === 1 && type === "pointerup" && movedPx < CLICK_PX)
+        click(pointOf(pressed));
     }
     const listening = new AbortController();
     for (const name of /** @type {const} */ (["pointerup", "pointercancel"])) {
@@ -117,7 +128,9 @@ export function Chart({ scene, originUs }) {
   /** @param {number} share of the window */
   function pan(share) {
     const byUs = share * (stretch.endUs - stretch.startUs);
-    change(zoomTo({ startUs: stretch.startUs + byUs, endUs: stretch.endUs + byUs }), { replace: true });
+    change(zoomTo({ startUs: stretch.startUs + byUs, endUs: stretch.endUs + byUs }), {
+      replace: true,
+    });
   }
   useKeys({
     w: () => change(scaled(stretch, 0.5, pivotUs), { replace: true }),

@@ -2,7 +2,14 @@
 
 import { change } from "../address.js";
 import { getPart, usePoll } from "../api.js";
-import { formatBandwidth, formatData, formatDuration, nameCall, nameRanks, plural } from "../format.js";
+import {
+  formatBandwidth,
+  formatData,
+  formatDuration,
+  nameCall,
+  nameRanks,
+  plural,
+} from "../format.js";
 import { icon } from "../icons.js";
 import { useKeys } from "../keys.js";
 import { parseRanks } from "../rank_sets.js";
@@ -14,7 +21,16 @@ import { isMessage, lookOfOp } from "./spans.js";
 /** @import { Collective, Health, Member } from "../types.js" */
 
 const MEMBERS_SHOWN = 16;
-const HEADINGS = ["Rank", "Host", "Waiting and transfer", "#Arrived", "#Waited", "#Took", "Arguments", "Call site"];
+const HEADINGS = [
+  "Rank",
+  "Host",
+  "Waiting and transfer",
+  "#Arrived",
+  "#Waited",
+  "#Took",
+  "Arguments",
+  "Call site",
+];
 
 /** @param {number | null} us */
 const duration = (us) => (us === null ? null : formatDuration(us / 1e6));
@@ -23,14 +39,17 @@ const duration = (us) => (us === null ? null : formatDuration(us / 1e6));
 function argumentsOf(call, usualOp) {
   const { op, shape, reduction, peer } = call;
   const other = peer !== null && `${isMessage({ op: op ?? "" }) ? "peer" : "root"} ${peer}`;
-  const data = shape && shape.length > 1 ? `[${shape.join(", ")}] × ${call.dtype}` : formatData(call);
+  const data =
+    shape && shape.length > 1 ? `[${shape.join(", ")}] × ${call.dtype}` : formatData(call);
   return [op !== usualOp && op, data, reduction, other].filter(Boolean).join(", ");
 }
 
 /** @param {{collective: Collective, worldSize: number}} props */
 function Members({ collective, worldSize }) {
   const { members, variants, op, size, last_rank } = collective;
-  const [absent, unseen] = [collective.absent, collective.unseen].map((set) => parseRanks(set, worldSize) ?? []);
+  const [absent, unseen] = [collective.absent, collective.unseen].map(
+    (set) => parseRanks(set, worldSize) ?? [],
+  );
   const wholeUs = Math.max(1, ...members.map((one) => one.arrival_us + one.duration_us));
   /** @param {number} us */
   const percent = (us) => `${(100 * us) / wholeUs}%`;
@@ -60,9 +79,17 @@ function Members({ collective, worldSize }) {
   }
   const { algorithm_gb_per_s: algorithm, bus_gb_per_s: bus } = collective;
   const pairs = [
-    ["Not entered", absent.length > 0 && html`<span class="bad toned">${absent.length === 1 ? rankLink(absent[0]) : nameRanks(absent)}</span>`],
+    [
+      "Not entered",
+      absent.length > 0 &&
+        html`<span class="bad toned">${absent.length === 1 ? rankLink(absent[0]) : nameRanks(absent)}</span>`,
+    ],
     ["Members", plural(size, "rank")],
-    [absent.length ? "Last so far" : "Last to arrive", members.length > 1 && html`${rankLink(last_rank)} <small>${duration(collective.spread_us)} after the first</small>`],
+    [
+      absent.length ? "Last so far" : "Last to arrive",
+      members.length > 1 &&
+        html`${rankLink(last_rank)} <small>${duration(collective.spread_us)} after the first</small>`,
+    ],
     ["Data", members.length > 0 && !usual && formatData(members[0])],
     ["Transfer", duration(collective.transfer_us)],
     ["Algorithm bandwidth", algorithm ? formatBandwidth(algorithm) : null],
@@ -84,7 +111,14 @@ function Members({ collective, worldSize }) {
 /** @param {{health: Health, selection: import("./selection.js").Selection}} props */
 export function CollectiveCard({ health, selection }) {
   const { op, seq, group, rank, peer, near_us } = selection;
-  const wanted = { group, seq, rank, near_us, order: "late", ...(isMessage({ op }) && { op, peer }) };
+  const wanted = {
+    group,
+    seq,
+    rank,
+    near_us,
+    order: "late",
+    ...(isMessage({ op }) && { op, peer }),
+  };
   const { data, failure } = usePoll(
     /** @returns {Promise<Collective>} */
     () => getPart(health, "collective", wanted),
@@ -93,13 +127,19 @@ export function CollectiveCard({ health, selection }) {
   );
   const missing = failure?.status === 404;
   const holder = useRef(/** @type {HTMLElement | null} */ (null));
-  useLayoutEffect(() => holder.current?.firstElementChild?.scrollIntoView({ block: "nearest" }), []);
+  useLayoutEffect(
+    () => holder.current?.firstElementChild?.scrollIntoView({ block: "nearest" }),
+    [],
+  );
 
   const close = () => change({ call: null });
   /** @param {number} by */
   function step(by) {
     const nearUs = data?.members.find((one) => one.rank === rank)?.finished_us ?? near_us;
-    change({ call: writeSelection({ ...selection, seq: Math.max(1, seq + by), near_us: nearUs }) }, { replace: true });
+    change(
+      { call: writeSelection({ ...selection, seq: Math.max(1, seq + by), near_us: nearUs }) },
+      { replace: true },
+    );
   }
   useKeys({ Escape: close, ",": () => step(-1), ".": () => step(1) });
   const tools = html`

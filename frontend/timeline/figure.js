@@ -33,7 +33,10 @@ export function buildFigure(scene, originUs, widthPx) {
     const y = [];
     for (const { span, row, startUs, endUs } of pieces) {
       const fromUs = Math.max(startUs, stretch.startUs - 2000 * pixelUs);
-      const toUs = Math.max(Math.min(endUs, stretch.endUs + 2000 * pixelUs), fromUs + MIN_SPAN_PX * pixelUs);
+      const toUs = Math.max(
+        Math.min(endUs, stretch.endUs + 2000 * pixelUs),
+        fromUs + MIN_SPAN_PX * pixelUs,
+      );
       // Gaps between rows of a pixel or two would only shimmer.
       const [top, bottom] = crowded && !isMark(span) ? [-0.5, 0.5] : band;
       x.push(xOf(fromUs), xOf(toUs), xOf(toUs), xOf(fromUs), null);
@@ -44,7 +47,11 @@ export function buildFigure(scene, originUs, widthPx) {
 
   /** @param {[Look, Piece[]]} entry */
   function lookTrace([{ label, colour, hatch, band }, pieces]) {
-    const pattern = { shape: hatch, fgcolor: colourOf(colour), bgcolor: hatch && colourOf(`${colour}-soft`) };
+    const pattern = {
+      shape: hatch,
+      fgcolor: colourOf(colour),
+      bgcolor: hatch && colourOf(`${colour}-soft`),
+    };
     return {
       ...rectangles(pieces, band),
       name: label,
@@ -94,7 +101,12 @@ export function buildFigure(scene, originUs, widthPx) {
   }));
   const marks = lane(scene, xOf, pixelUs);
   return {
-    data: [...(heatTrace ? [heatTrace] : []), ...marks.traces, ...scene.pieces.map(lookTrace), outline],
+    data: [
+      ...(heatTrace ? [heatTrace] : []),
+      ...marks.traces,
+      ...scene.pieces.map(lookTrace),
+      outline,
+    ],
     layout: {
       margin: { ...MARGIN, autoexpand: false },
       hovermode: false,

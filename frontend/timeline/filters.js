@@ -38,7 +38,9 @@ export function RanksFilter({ value, worldSize }) {
   function choose({ currentTarget: field }) {
     const ranks = parseRanks(field.value, worldSize);
     const valid = ranks && (ranks.length > 0 || field.value.trim() === "");
-    field.setCustomValidity(valid ? "" : `Give ranks below ${worldSize}, such as 0-3,8, or 0-56:8 for every eighth.`);
+    field.setCustomValidity(
+      valid ? "" : `Give ranks below ${worldSize}, such as 0-3,8, or 0-56:8 for every eighth.`,
+    );
     if (valid) change({ ranks: writeRanks(ranks) });
     else field.reportValidity();
   }

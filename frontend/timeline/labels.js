@@ -20,7 +20,9 @@ const CHARACTER_PX = 7;
 export function culpritRows({ findings, rowOf, rowCount }) {
   const rows = findings
     .filter((finding) => finding.open)
-    .flatMap((finding) => finding.culprits.map((rank) => /** @type {const} */ ([rowOf.get(rank) ?? -1, finding])))
+    .flatMap((finding) =>
+      finding.culprits.map((rank) => /** @type {const} */ ([rowOf.get(rank) ?? -1, finding])),
+    )
     .filter(([row]) => row >= 0);
   return new Map(rows.length > MAX_CULPRITS && rowCount > MAX_CULPRITS ? [] : rows.reverse());
 }
@@ -43,11 +45,13 @@ export function rankTicks(scene) {
   const [stride, named] = [strideOf(rowPx), namedRows(scene)];
   const rows = [...named];
   for (let row = 0; row < ranks.length; row += stride) {
-    if (named.every((culprit) => Math.abs(culprit - row) >= Math.max(1, 0.6 * stride))) rows.push(row);
+    if (named.every((culprit) => Math.abs(culprit - row) >= Math.max(1, 0.6 * stride)))
+      rows.push(row);
   }
   const marked = `<span style="color:${colourOf("--bad")}"><b>`;
   /** @param {number} row */
-  const label = (row) => (named.includes(row) ? `${marked}rank ${ranks[row]}</b></span>` : `rank ${ranks[row]}`);
+  const label = (row) =>
+    named.includes(row) ? `${marked}rank ${ranks[row]}</b></span>` : `rank ${ranks[row]}`;
   return { tickvals: rows, ticktext: rows.map(label) };
 }
 
@@ -71,7 +75,10 @@ export function rowLabels(scene) {
   for (const { span, row } of hung.toSorted((a, b) => b.startUs - a.startUs)) {
     if (rowPx < MIN_LABELLED_ROW_PX) break;
     const waited = formatDuration((span.end_us - span.start_us) / 1e6);
-    texts.set(row, `in ${nameCall(span)}${span.group ? ` of group ${span.group}` : ""} for ${waited}`);
+    texts.set(
+      row,
+      `in ${nameCall(span)}${span.group ? ` of group ${span.group}` : ""} for ${waited}`,
+    );
   }
   // A culprit's state is that of now, so it does not belong on a stretch before the trouble.
   const troubleInSight = hung.length > 0 || stretch.endUs >= timeline.now_us;
@@ -97,12 +104,16 @@ export function lane({ timeline, stretch, rowPx, rowCount }, xOf, pixelUs) {
   /** @param {number} us */
   const inSight = (us) => us >= stretch.startUs && us <= stretch.endUs;
   const steps = timeline.steps.filter(({ at_us }) => inSight(at_us));
-  const stepPx = steps.length > 1 ? (steps[steps.length - 1].at_us - steps[0].at_us) / (steps.length - 1) / pixelUs : Infinity;
+  const stepPx =
+    steps.length > 1
+      ? (steps[steps.length - 1].at_us - steps[0].at_us) / (steps.length - 1) / pixelUs
+      : Infinity;
   // Chosen by number where they can be, so that labels stay on their steps as the window moves.
   const every = [1, 2, 5, 10, 20, 50, 100].find((count) => count * stepPx >= STEP_LABEL_PX) ?? 200;
   const consecutive = steps.length < 2 || steps[1].step === steps[0].step + 1;
   const named = steps.filter(
-    ({ step, at_us }, at) => (consecutive ? step : at) % every === 0 && stretch.endUs - at_us > STEP_LABEL_PX * pixelUs,
+    ({ step, at_us }, at) =>
+      (consecutive ? step : at) % every === 0 && stretch.endUs - at_us > STEP_LABEL_PX * pixelUs,
   );
   const bottom = stepPx >= 40 ? rowCount - 0.5 : above(1);
   const ticks = {
@@ -123,7 +134,11 @@ export function lane({ timeline, stretch, rowPx, rowCount }, xOf, pixelUs) {
     name: "named spans",
     mode: "lines",
     line: { color: colourOf(LOOKS.span.colour), width: 5 },
-    x: timeline.marks.flatMap(({ start_us, end_us }) => [xOf(start_us), xOf(Math.max(end_us, start_us + 2 * pixelUs)), null]),
+    x: timeline.marks.flatMap(({ start_us, end_us }) => [
+      xOf(start_us),
+      xOf(Math.max(end_us, start_us + 2 * pixelUs)),
+      null,
+    ]),
     y: timeline.marks.flatMap(() => [above(4), above(4), null]),
   };
   const top = { y: above(15), borderpad: 2 };
@@ -151,5 +166,9 @@ export function lane({ timeline, stretch, rowPx, rowCount }, xOf, pixelUs) {
     y1: rowCount - 0.5,
     line: { color: colourOf(`--${toneOf(finding)}`), width: 1.5 },
   }));
-  return { traces: [ticks, words, spans], annotations: [...spanNames.slice(0, MAX_FLAGS), ...flags], shapes: poles };
+  return {
+    traces: [ticks, words, spans],
+    annotations: [...spanNames.slice(0, MAX_FLAGS), ...flags],
+    shapes: poles,
+  };
 }

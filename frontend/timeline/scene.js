@@ -17,7 +17,9 @@ function ranksOf({ timeline: { heatmap, spans, world_size }, filters }, members)
   if (heatmap) return parseRanks(heatmap.rows.join(), world_size) ?? [];
   const wanted = parseRanks(filters.ranks || `0-${world_size}`, world_size) ?? [];
   if (!filters.group) return wanted;
-  const inGroup = new Set(members ? parseRanks(members, world_size) : spans.map(({ rank }) => rank));
+  const inGroup = new Set(
+    members ? parseRanks(members, world_size) : spans.map(({ rank }) => rank),
+  );
   return wanted.filter((rank) => inGroup.has(rank));
 }
 
@@ -43,7 +45,8 @@ export function sceneOf(loaded, { zoom, members, measure, findings, selection, m
   const byLook = new Map(Object.values(LOOKS).map((look) => [look, /** @type {Piece[]} */ ([])]));
   for (const span of timeline.spans) {
     const row = rowOf.get(span.rank);
-    if (row === undefined || span.start_us > stretch.endUs || span.end_us < stretch.startUs) continue;
+    if (row === undefined || span.start_us > stretch.endUs || span.end_us < stretch.startUs)
+      continue;
     for (const [look, startUs, endUs] of piecesOf(span)) {
       byLook.get(look)?.push({ span, row, startUs, endUs });
     }

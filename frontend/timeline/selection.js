@@ -22,7 +22,14 @@ export function selectionOf(query) {
 export function selecting(span) {
   const { op, seq, rank, peer, group, end_us } = span;
   if (!seq || group === null || isMark(span) || isLifecycle(span)) return null;
-  return writeSelection({ op, seq, rank, peer: isMessage(span) ? peer : null, near_us: end_us, group });
+  return writeSelection({
+    op,
+    seq,
+    rank,
+    peer: isMessage(span) ? peer : null,
+    near_us: end_us,
+    group,
+  });
 }
 
 /** The timeline, zoomed to a call and with it selected. @param {Picked} span */

@@ -1,6 +1,14 @@
 /** What lies under the pointer. Plotly's own hover knows points, but not the inside of a span. */
 
-import { formatClock, formatCount, formatData, formatDuration, formatShare, nameCall, spaced } from "../format.js";
+import {
+  formatClock,
+  formatCount,
+  formatData,
+  formatDuration,
+  formatShare,
+  nameCall,
+  spaced,
+} from "../format.js";
 import { code, Facts, html } from "../ui.js";
 import { placeAt } from "./scene.js";
 import { isMark, MAIN_BAND, spanAt } from "./spans.js";
@@ -17,7 +25,12 @@ const OFFSET_PX = 14;
 export function spanUnder(scene, point) {
   const { row, atUs, pixelUs } = placeAt(scene, point);
   const onMarks = row - Math.round(row) < MAIN_BAND[0];
-  const pointer = { rank: scene.ranks[Math.round(row)], onMarks, atUs, reachUs: REACH_PX * pixelUs };
+  const pointer = {
+    rank: scene.ranks[Math.round(row)],
+    onMarks,
+    atUs,
+    reachUs: REACH_PX * pixelUs,
+  };
   return spanAt(scene.timeline.spans, pointer);
 }
 
@@ -54,7 +67,10 @@ function describeBin(scene, point) {
   return {
     title: `${heatmap.ranks_per_row > 1 ? "ranks" : "rank"} ${heatmap.rows[line]}`,
     pairs: [
-      ["From", `${formatClock(heatmap.start_us + bin * heatmap.bin_us, 3)}, for ${formatDuration(heatmap.bin_us / 1e6)}`],
+      [
+        "From",
+        `${formatClock(heatmap.start_us + bin * heatmap.bin_us, 3)}, for ${formatDuration(heatmap.bin_us / 1e6)}`,
+      ],
       ["Waiting for peers", formatShare(waiting)],
       ["Transfer", formatShare(Math.max(0, share - waiting))],
     ],
@@ -66,14 +82,25 @@ function describeLane(scene, point) {
   const { findings, marks, steps } = scene.timeline;
   const { atUs, pixelUs } = placeAt(scene, point);
   const finding = findings.find(({ opened_us }) => Math.abs(opened_us - atUs) < 60 * pixelUs);
-  if (finding) return { title: spaced(finding.kind), pairs: [[formatClock(finding.opened_us), finding.summary]] };
+  if (finding)
+    return {
+      title: spaced(finding.kind),
+      pairs: [[formatClock(finding.opened_us), finding.summary]],
+    };
   const reachUs = REACH_PX * pixelUs;
-  const mark = marks.find(({ start_us, end_us }) => start_us - reachUs <= atUs && atUs <= end_us + reachUs);
+  const mark = marks.find(
+    ({ start_us, end_us }) => start_us - reachUs <= atUs && atUs <= end_us + reachUs,
+  );
   if (mark) {
-    return { title: mark.name ?? "span", pairs: [["Duration", formatDuration((mark.end_us - mark.start_us) / 1e6)]] };
+    return {
+      title: mark.name ?? "span",
+      pairs: [["Duration", formatDuration((mark.end_us - mark.start_us) / 1e6)]],
+    };
   }
   const step = steps.findLast(({ at_us }) => at_us <= atUs + reachUs);
-  return step ? { title: `step ${formatCount(step.step)}`, pairs: [["Began", formatClock(step.at_us, 3)]] } : null;
+  return step
+    ? { title: `step ${formatCount(step.step)}`, pairs: [["Began", formatClock(step.at_us, 3)]] }
+    : null;
 }
 
 /** @param {{scene: Scene, point: Point}} props */
@@ -82,9 +109,12 @@ export function Tooltip({ scene, point }) {
   const { row, atUs } = placeAt(scene, point);
   if (atUs < scene.stretch.startUs || atUs > scene.stretch.endUs) return null;
   const span = spanUnder(scene, point);
-  const description = span ? describeSpan(span) : (row < -0.5 ? describeLane : describeBin)(scene, point);
+  const description = span
+    ? describeSpan(span)
+    : (row < -0.5 ? describeLane : describeBin)(scene, point);
   if (!description) return null;
-  const side = xPx < widthPx / 2 ? `left:${xPx + OFFSET_PX}px` : `right:${widthPx - xPx + OFFSET_PX}px`;
+  const side =
+    xPx < widthPx / 2 ? `left:${xPx + OFFSET_PX}px` : `right:${widthPx - xPx + OFFSET_PX}px`;
   // It slides up as the pointer goes down, and so stays beside the chart.
   const style = `${side}; top:${yPx}px; translate:0 -${(100 * yPx) / scene.heightPx}%`;
   return html`<div class="tooltip" role="tooltip" style=${style}>

@@ -20,8 +20,17 @@ import { loadTimeline } from "./window.js";
 /** @import { Scene } from "./scene.js" */
 /** @import { Loaded } from "./window.js" */
 
-const PERIODS = [["1", "1 s"], ["60", "1 min"], ["600", "10 min"], ["all", "All"]];
-const MEASURES = [["", "All communication"], ["waiting", "Waiting"], ["transfer", "Transfer"]];
+const PERIODS = [
+  ["1", "1 s"],
+  ["60", "1 min"],
+  ["600", "10 min"],
+  ["all", "All"],
+];
+const MEASURES = [
+  ["", "All communication"],
+  ["waiting", "Waiting"],
+  ["transfer", "Transfer"],
+];
 /** What the page shows above and below the rows, when the timeline has a view to itself. */
 const SURROUNDINGS_PX = 345;
 
@@ -36,10 +45,19 @@ function Legend({ scene, measure }) {
           onChoose=${(/** @type {string} */ key) => change({ heat: key }, { replace: true })} />
         <span>0% <i class="scale ${heat.tint}" /> ${formatShare(heat.ceiling)} of the time</span>`
     }
-    ${pieces.map(([{ label, colour, hatch, band: [top, bottom] }]) => {
-      const style = { color: `var(${colour})`, height: `${Math.max(4, 18 * (bottom - top))}px` };
-      return html`<span><i class="swatch" data-hatch=${hatch} style=${style} />${label}</span>`;
-    })}
+    ${pieces.map(
+      ([
+        {
+          label,
+          colour,
+          hatch,
+          band: [top, bottom],
+        },
+      ]) => {
+        const style = { color: `var(${colour})`, height: `${Math.max(4, 18 * (bottom - top))}px` };
+        return html`<span><i class="swatch" data-hatch=${hatch} style=${style} />${label}</span>`;
+      },
+    )}
     ${!heat && pieces.length === 0 && html`<strong>No operations in this window.</strong>`}
     ${timeline.truncated && html`<strong>Too many to draw: some operations are left out.</strong>`}
     ${expiredUs > stretch.startUs && html`<strong>Single operations before ${formatMoment(expiredUs)} have expired.</strong>`}
@@ -60,7 +78,9 @@ function describeWindow({ stretch }, stoppedUs, zoomed) {
 
 /** @param {import("../job/page.js").ViewProps} props */
 export function Timeline({ health, query }) {
-  const [ranks, group, op, measure] = ["ranks", "group", "op", "heat"].map((name) => query.get(name) ?? "");
+  const [ranks, group, op, measure] = ["ranks", "group", "op", "heat"].map(
+    (name) => query.get(name) ?? "",
+  );
   const period = periodOf(query);
   const { zoom } = period;
   const selection = selectionOf(query);
@@ -76,13 +96,22 @@ export function Timeline({ health, query }) {
   previous.current = loaded;
 
   const { findings } = health;
-  const members = groups.filter((one) => one.group === loaded?.filters.group).map((one) => one.members).join();
+  const members = groups
+    .filter((one) => one.group === loaded?.filters.group)
+    .map((one) => one.members)
+    .join();
   const alone = query.get("view") === "timeline";
   const maxRowsPx = alone && !selection ? Math.max(300, innerHeight - SURROUNDINGS_PX) : 352;
   const scene = useMemo(
     () => loaded && sceneOf(loaded, { zoom, members, measure, findings, selection, maxRowsPx }),
     // Findings come by a poll of their own. They are drawn with the next spans, or when they differ.
-    [loaded, String(query), members, maxRowsPx, findings.map(({ id, kind, open }) => `${id} ${kind} ${open}`).join()],
+    [
+      loaded,
+      String(query),
+      members,
+      maxRowsPx,
+      findings.map(({ id, kind, open }) => `${id} ${kind} ${open}`).join(),
+    ],
   );
 
   const [culpritRow] = scene && scene.rowCount > MAX_ROOMY_RANKS ? culpritRows(scene).keys() : [];

@@ -57,7 +57,9 @@ export async function loadTimeline(health, { zoom, lastS, all }, filters, previo
   const troubled = blocking(health.findings).length > 0;
   if (all || (hasEnded(health) && (!troubled || health.status === "finished"))) {
     const { first_us, now_us } = previous?.timeline ?? (await ask({ last_s: 0.001 }));
-    return fitted(await ask({ start_us: Math.max(0, Math.min(first_us, now_us - MIN_STRETCH_US)) }));
+    return fitted(
+      await ask({ start_us: Math.max(0, Math.min(first_us, now_us - MIN_STRETCH_US)) }),
+    );
   }
 
   // Following the clock would push the last steps off the page, and leave only the wait.
@@ -71,7 +73,8 @@ export async function loadTimeline(health, { zoom, lastS, all }, filters, previo
   if (troubled && previous?.stoppedUs) {
     const timeline = await around(previous.stoppedUs);
     const sinceUs = findStopUs(health, timeline);
-    if (sinceUs !== null && sinceUs <= previous.stoppedUs) return fitted(timeline, previous.stoppedUs);
+    if (sinceUs !== null && sinceUs <= previous.stoppedUs)
+      return fitted(timeline, previous.stoppedUs);
   }
   const recent = await ask({ last_s: lengthUs / 1e6 });
   const stoppedUs = findStopUs(health, recent);

@@ -9,7 +9,8 @@ const MILD_KINDS = ["busy", "straggler", "leak"];
 export const toneOf = ({ kind }) => (MILD_KINDS.includes(kind) ? "warn" : "bad");
 
 /** @param {(string | null | undefined)[]} texts */
-const distinct = (texts) => [...new Set(texts.filter((text) => text != null && text !== ""))].map(String);
+const distinct = (texts) =>
+  [...new Set(texts.filter((text) => text != null && text !== ""))].map(String);
 
 /** @param {Finding} finding @param {(rank: number) => string | null} hostOf */
 export function answersOf({ culprits, evidence, kind }, hostOf) {
@@ -28,7 +29,11 @@ export function answersOf({ culprits, evidence, kind }, hostOf) {
     culprits.length ? [] : [chain[0]?.site, ranks[0]?.site],
   ];
   return {
-    hosts: distinct([...told.map((one) => one.host), ...culprits.map(hostOf), ...(evidence.hosts ?? [])]),
+    hosts: distinct([
+      ...told.map((one) => one.host),
+      ...culprits.map(hostOf),
+      ...(evidence.hosts ?? []),
+    ]),
     sites: candidates.map(distinct).find((sites) => sites.length) ?? [],
     only: culprits.length === 1 ? told.at(0) : undefined,
   };

@@ -56,7 +56,9 @@ function callsPanel(calls, culprits) {
   const fields = compareCalls(calls);
   /** @param {(typeof fields)[number]} field */
   const cells = ({ name, values, differ }) => [
-    differ ? html`<strong class="unbroken">${name} ≠</strong>` : html`<span class="muted">${name}</span>`,
+    differ
+      ? html`<strong class="unbroken">${name} ≠</strong>`
+      : html`<span class="muted">${name}</span>`,
     ...values.map((value, at) =>
       differ ? html`<mark class=${guilty[at] ? "bad" : "good"}>${value}</mark>` : value,
     ),
@@ -94,7 +96,13 @@ function leaksPanel(rows) {
 
 /** @param {Lateness[]} rows */
 function latenessPanel(rows) {
-  const headings = ["Rank", "Group", "#Late by", "#Share of the job's time", "#In garbage collection"];
+  const headings = [
+    "Rank",
+    "Group",
+    "#Late by",
+    "#Share of the job's time",
+    "#In garbage collection",
+  ];
   /** @param {Lateness} late */
   const cells = (late) => [
     rankLink(late.rank),
@@ -129,7 +137,8 @@ export function Evidence({ finding }) {
         note: cycle ? "A cycle: none of them can go on" : "",
         wide: graph.columns.length > NARROW_COLUMNS,
       }),
-    new Set(ranks.map(({ host, state, site }) => [host, state, site].join())).size > 1 && ranksPanel(ranks),
+    new Set(ranks.map(({ host, state, site }) => [host, state, site].join())).size > 1 &&
+      ranksPanel(ranks),
     pairsPanel("Settings", evidence.settings),
     pairsPanel("What the hosts' names resolve to", evidence.addresses),
   ].filter(Boolean);

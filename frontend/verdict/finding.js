@@ -1,6 +1,13 @@
 /** A finding: what happened, where, what to do, and the evidence. */
 
-import { formatCount, formatDuration, formatMoment, formatRanks, plural, spaced } from "../format.js";
+import {
+  formatCount,
+  formatDuration,
+  formatMoment,
+  formatRanks,
+  plural,
+  spaced,
+} from "../format.js";
 import { CopyButton, hasEnded, html, rankLink } from "../ui.js";
 import { answersOf, toneOf } from "./answers.js";
 import { Evidence } from "./evidence.js";
@@ -18,14 +25,16 @@ const answer = (name, value, detail) =>
 
 /** @param {string[]} all */
 const others = (all) =>
-  all.length > 1 && (all.length === 2 ? `and ${all[1]}` : `and ${formatCount(all.length - 1)} more`);
+  all.length > 1 &&
+  (all.length === 2 ? `and ${all[1]}` : `and ${formatCount(all.length - 1)} more`);
 
 /** @param {Props} props */
 function Answers({ finding, hostOf }) {
   const { culprits } = finding;
   const { hosts, sites, only } = answersOf(finding, hostOf);
   const [, line, within] = /^(.*?)(?: (in .*))?$/s.exec(sites[0] ?? "") ?? [];
-  const several = culprits.length > 4 ? plural(culprits.length, "rank") : `ranks ${formatRanks(culprits)}`;
+  const several =
+    culprits.length > 4 ? plural(culprits.length, "rank") : `ranks ${formatRanks(culprits)}`;
   return html`<dl class="answers">
     ${culprits.length === 0 && answer("Culprit", "No single rank")}
     ${culprits.length === 1 && answer("Culprit", rankLink(culprits[0]), only?.state)}

@@ -21,7 +21,12 @@ function block(title, lines) {
 /** @param {string[][]} rows */
 function aligned(rows) {
   const widths = rows[0].map((_, at) => Math.max(...rows.map((row) => row[at].length)));
-  return rows.map((row) => row.map((cell, at) => cell.padEnd(widths[at])).join("  ").trimEnd());
+  return rows.map((row) =>
+    row
+      .map((cell, at) => cell.padEnd(widths[at]))
+      .join("  ")
+      .trimEnd(),
+  );
 }
 
 /** @param {Wait} wait */
@@ -50,7 +55,10 @@ export function reportOf(health, finding, hostOf) {
   ];
   const comparison = aligned([
     ["", ...calls.map((call) => nameRanks(call.ranks))],
-    ...compareCalls(calls).map(({ name, values, differ }) => [name + (differ ? " ≠" : ""), ...values]),
+    ...compareCalls(calls).map(({ name, values, differ }) => [
+      name + (differ ? " ≠" : ""),
+      ...values,
+    ]),
   ]);
   const size = `${plural(health.world_size, "rank")}, attempt ${health.attempt}`;
   return [
@@ -59,21 +67,33 @@ export function reportOf(health, finding, hostOf) {
     `What to do: ${finding.advice}`,
     facts.flatMap(([name, value]) => (value ? [`- ${name}: ${value}`] : [])).join("\n"),
     block("The calls", calls.length ? comparison : []),
-    ...ranks.slice(0, MAX_STACKS).map(({ rank, error, stack }) =>
-      error
-        ? block(`Exception of rank ${rank}`, [error.traceback.trim() || `${error.type}: ${error.message}`])
-        : block(`Stack of rank ${rank}, innermost call last`, stack ?? []),
-    ),
+    ...ranks
+      .slice(0, MAX_STACKS)
+      .map(({ rank, error, stack }) =>
+        error
+          ? block(`Exception of rank ${rank}`, [
+              error.traceback.trim() || `${error.type}: ${error.message}`,
+            ])
+          : block(`Stack of rank ${rank}, innermost call last`, stack ?? []),
+      ),
     block("Who waits for whom", chain.map(waitLine)),
     block(
       "What leaks",
-      leaks.map((leak) => `${nameRanks(leak.ranks)}: ${leak.count} × ${spaced(leak.what)} at ${leak.site}`),
+      leaks.map(
+        (leak) => `${nameRanks(leak.ranks)}: ${leak.count} × ${spaced(leak.what)} at ${leak.site}`,
+      ),
     ),
     block(
       "Who is late",
-      lateness.map((late) => `rank ${late.rank}: by ${formatDuration(late.late_ms / 1e3)} in group ${late.group}`),
+      lateness.map(
+        (late) =>
+          `rank ${late.rank}: by ${formatDuration(late.late_ms / 1e3)} in group ${late.group}`,
+      ),
     ),
-    block("Settings", Object.entries(evidence.settings ?? {}).map((pair) => pair.join("="))),
+    block(
+      "Settings",
+      Object.entries(evidence.settings ?? {}).map((pair) => pair.join("=")),
+    ),
     jobUrl(health.job, { attempt: health.attempt }),
   ]
     .filter(Boolean)

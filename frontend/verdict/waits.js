@@ -114,7 +114,10 @@ export function waitGraph(finding) {
   ];
   measureDepths(single);
   const columns = Array.from({ length: MAX_COLUMNS }, (_, depth) =>
-    shorten(finding, single.filter((box) => box.depth === depth)),
+    shorten(
+      finding,
+      single.filter((box) => box.depth === depth),
+    ),
   ).filter((column) => column.length);
 
   const boxes = columns.flat();

@@ -43,7 +43,9 @@ def point_at_span(page, name):
     at = max(range(0, len(x), 5), key=lambda corner: x[corner + 1] - x[corner])
     (left, right), (bottom, top) = time_range_s(page), page.evaluate(f"{PLOT}.layout.yaxis.range")
     middle = (max(x[at], left) + min(x[at + 1], right)) / 2
-    point_at(page, (middle - left) / (right - left), ((y[at] + y[at + 2]) / 2 - top) / (bottom - top))
+    point_at(
+        page, (middle - left) / (right - left), ((y[at] + y[at + 2]) / 2 - top) / (bottom - top)
+    )
 
 
 def click(page):

@@ -37,12 +37,16 @@ def test_a_crowded_window_is_a_heatmap_until_zoomed(page, server):
 def test_one_culprit_stands_out_among_a_thousand_ranks(page, server):
     culprit, since_us = 777, monotonic_us() - 30_000_000
     job = Host().job
-    hosts = [Host(job, range(n, n + 64), 1024, name=f"<i>node-{n // 64}") for n in range(0, 1024, 64)]
+    hosts = [
+        Host(job, range(n, n + 64), 1024, name=f"<i>node-{n // 64}") for n in range(0, 1024, 64)
+    ]
 
     def report(_health=None):
         for host in hosts:
             waiting = [open_event(rank, 1, since_us) for rank in host.ranks if rank != culprit]
-            host.send(server, open=waiting, lanes=[lane(r, int(r != culprit), 0) for r in host.ranks])
+            host.send(
+                server, open=waiting, lanes=[lane(r, int(r != culprit), 0) for r in host.ranks]
+            )
 
     report()
     server.wait_for_health(job, lambda health: health["status"] == "hung" or report())

@@ -111,8 +111,12 @@ def test_the_timeline_is_live_and_keeps_zoom_filters_and_selection(page, trainin
 def test_connections_performance_and_a_ranks_page(page, training):
     training.open(page, "view=connections")
     for phase in ("rendezvous", "create_group", "first_collective"):
-        expect(page.locator(".waterfall li", has=page.locator(f"[data-phase={phase}]"))).to_have_count(4)
-    timed = [each for each in training.get("connections")["connections"] if each["phase"] == "rendezvous"]
+        expect(
+            page.locator(".waterfall li", has=page.locator(f"[data-phase={phase}]"))
+        ).to_have_count(4)
+    timed = [
+        each for each in training.get("connections")["connections"] if each["phase"] == "rendezvous"
+    ]
     slowest = max(timed, key=lambda each: each["duration_ms"])
     cells = page.get_by_role("row").filter(has_text="rendezvous").get_by_role("cell")
     expect(cells.nth(5)).to_have_text(f"rank {slowest['rank']} on {slowest['host']}")
@@ -122,7 +126,10 @@ def test_connections_performance_and_a_ranks_page(page, training):
 
     page.get_by_role("link", name="Performance").click()
     assert chart.trace(page, "step time", "Step time")["y"]
-    parts = [chart.trace(page, name, "Shares of time by rank")["y"] for name in ("compute", "waiting", "transfer")]
+    parts = [
+        chart.trace(page, name, "Shares of time by rank")["y"]
+        for name in ("compute", "waiting", "transfer")
+    ]
     assert [sum(shares) for shares in zip(*parts, strict=True)] == pytest.approx([1] * 4, abs=0.1)
     assert chart.trace(page, None, "Lateness by rank")["customdata"] == [0, 1, 2, 3]
     assert max(chart.trace(page, "all_reduce, 4 ranks", "Bandwidth by message size")["y"]) > 0
@@ -133,7 +140,9 @@ def test_connections_performance_and_a_ranks_page(page, training):
     expect(page.get_by_role("table", name="Ranks").get_by_role("link")).to_have_text(["rank 1"])
     page.get_by_role("table", name="Ranks").get_by_role("link").click()
     page.keyboard.press("]")
-    expect(page.get_by_role("region", name="Rank 2")).to_contain_text(str(training.get("ranks/2")["pid"]))
+    expect(page.get_by_role("region", name="Rank 2")).to_contain_text(
+        str(training.get("ranks/2")["pid"])
+    )
     settings = page.get_by_role("region", name="Versions and settings")
     expect(settings).to_contain_text("NCCL_DEBUGWARN")
     expect(settings).to_contain_text("torch")
@@ -162,7 +171,11 @@ def test_a_stall_is_answered_without_a_click_and_then_closes(page, training):
     verdict.get_by_role("button", name="Copy report").click()
     expect(verdict.get_by_role("button", name="Copied")).to_be_visible()
     report = page.evaluate("navigator.clipboard.readText()")
-    for text in (f"- Line: {line} in load_batch", finding["advice"], "ranks 0, 1, 3 wait for rank 2"):
+    for text in (
+        f"- Line: {line} in load_batch",
+        finding["advice"],
+        "ranks 0, 1, 3 wait for rank 2",
+    ):
         assert text in report
 
     assert chart.rows_of(page, "hung") == {0, 1, 3}

@@ -31,9 +31,13 @@ def test_an_empty_server_shows_how_to_connect_and_says_when_it_is_lost(page, pro
     provoked.append("net::ERR_")
     with ServerProcess(tmp_path) as server:
         page.goto(server.url)
-        expect(page.locator("pre").first).to_contain_text(f"rankwatch run --server {server.url} -- ")
+        expect(page.locator("pre").first).to_contain_text(
+            f"rankwatch run --server {server.url} -- "
+        )
         Host("first").send(server, [event(0, 1)], pulses=[pulse(0, lost_ring=1500), pulse(1)])
-        expect(page.get_by_text(server.get("/api/v1/server")["retention"]["summary"])).to_be_visible()
+        expect(
+            page.get_by_text(server.get("/api/v1/server")["retention"]["summary"])
+        ).to_be_visible()
         page.get_by_role("link", name="first").click()
         expect(page.get_by_text("1,500 events dropped (ring full: 1,500)")).to_be_visible()
 
@@ -66,11 +70,15 @@ def test_the_token_is_asked_for_once_and_a_read_only_one_cannot_write(page, prov
         assert "all_reduce" in download.value.path().read_text()
 
         drop(page, "job.log", NCCL_LOG)
-        expect(page.get_by_role("alert")).to_have_text("Nothing was imported: this token is read-only.")
+        expect(page.get_by_role("alert")).to_have_text(
+            "Nothing was imported: this token is read-only."
+        )
         page.keyboard.press("Escape")
         page.get_by_role("button", name="Delete").click()
         page.get_by_role("button", name="Delete the job").click()
-        expect(page.get_by_role("alert")).to_have_text("Nothing was deleted: this token is read-only.")
+        expect(page.get_by_role("alert")).to_have_text(
+            "Nothing was deleted: this token is read-only."
+        )
         page.get_by_label("Token").fill("right")
         page.keyboard.press("Enter")
         expect(page.get_by_role("heading", level=1)).to_have_text("No jobs yet")
