@@ -9,11 +9,15 @@ export function useKeys(actions) {
   useLayoutEffect(() => {
     /** @param {KeyboardEvent} event */
     function press(event) {
-      const target = /** @type {Element} */ (event.target);
+      const target = /** @type {HTMLElement} */ (event.target);
       // AltGr, which many layouts need for brackets, also reports Ctrl and Alt.
       const modified = (event.ctrlKey || event.altKey) && !event.getModifierState("AltGraph");
       if (modified || event.metaKey || event.defaultPrevented) return;
-      if (target.closest?.("input, select, textarea") || document.querySelector("dialog")) return;
+      if (document.querySelector("dialog")) return;
+      if (target.closest?.("input, select, textarea")) {
+        if (event.key === "Escape") setTimeout(() => target.blur()); // the keys work again
+        return;
+      }
       if (!Object.hasOwn(newest.current, event.key)) return;
       event.preventDefault();
       newest.current[event.key]();

@@ -65,6 +65,7 @@ export interface Evidence {
   stacks?: SharedStack[];
   leaks?: Leak[];
   lateness?: Lateness[];
+  late_at?: string | null;
   hosts?: string[];
   settings?: Record<string, string>;
   addresses?: Record<string, string>;
@@ -126,6 +127,7 @@ export interface Host {
 
 export interface Hosts {
   counts: Partial<Record<RankState, number>>;
+  hooks: Record<string, number>;
   hosts: Host[];
 }
 
@@ -238,6 +240,7 @@ export interface Span extends Operation {
 export interface Heatmap {
   start_us: number;
   bin_us: number;
+  until_us: number;
   ranks_per_row: number;
   rows: RankSet[];
   share: number[][];

@@ -1,7 +1,7 @@
 /** What stands above every view of a job: its name, its particulars and what limits the verdict. */
 
 import { go, jobUrl } from "../address.js";
-import { getJson, getPart, jobPath, nowUs, usePoll } from "../api.js";
+import { getJson, jobPath, nowUs, usePoll } from "../api.js";
 import { formatAge, formatCount, formatMoment, formatStepRate, plural, spaced } from "../format.js";
 import { hasEnded, html, StatusBadge } from "../ui.js";
 import { Actions } from "./actions.js";
@@ -10,8 +10,6 @@ import { Actions } from "./actions.js";
 /** @typedef {{health: Health, query: URLSearchParams, hosts: Hosts | null}} Props */
 
 const STALE_AFTER_S = 15;
-/** Ranks with no hook are named by the verdict's note, wherever they are. */
-const HOOK_SAMPLE_RANKS = 64;
 /** @type {Record<string, string>} */
 const HOOK_NAMES = { python: "Python" };
 
@@ -44,15 +42,9 @@ function Attempts({ health, query }) {
 function Particulars({ health, hosts }) {
   const { step, steps_per_s, status, imported } = health;
   const hostCount = hosts?.hosts.filter(({ host }) => host).length;
-  const { data: sample } = usePoll(
-    /** @returns {Promise<{ranks: {hook: string | null}[]}>} */
-    () => getPart(health, "ranks", { limit: HOOK_SAMPLE_RANKS }),
-    [status],
-    { everyMs: 60_000 },
-  );
-  const hooks = [
-    ...new Set(sample?.ranks.flatMap(({ hook }) => (hook ? nameHook(hook) : []))),
-  ].join(", ");
+  const hooks = Object.keys(hosts?.hooks ?? {})
+    .map(nameHook)
+    .join(", ");
   const quietS = (nowUs() - health.updated_us) / 1e6;
   const moving = status === "healthy" || status === "degraded";
   const parts = [

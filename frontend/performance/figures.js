@@ -225,7 +225,7 @@ export function bandwidthFigure(points, measure) {
     layout: {
       margin: { ...MARGIN, l: 72 },
       showlegend: true,
-      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+      legend: { x: 1.02, y: 1, tracegroupgap: 0 },
       xaxis: axis({
         range: [low, high],
         tickvals: ticks,

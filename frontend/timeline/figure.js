@@ -39,8 +39,8 @@ export function buildFigure(scene, originUs, widthPx) {
       );
       // Gaps between rows of a pixel or two would only shimmer.
       const [top, bottom] = crowded && !isMark(span) ? [-0.5, 0.5] : band;
-      x.push(xOf(fromUs), xOf(toUs), xOf(toUs), xOf(fromUs), null);
-      y.push(row + top, row + top, row + bottom, row + bottom, null);
+      x.push(xOf(fromUs), xOf(toUs), xOf(toUs), xOf(fromUs), xOf(fromUs), null);
+      y.push(row + top, row + top, row + bottom, row + bottom, row + top, null);
     }
     return { type: "scatter", mode: "none", fill: "toself", x, y };
   }
@@ -72,7 +72,10 @@ export function buildFigure(scene, originUs, widthPx) {
       ygap: rowCount <= MAX_ROOMY_RANKS ? Math.round(rowPx / 5) : 0,
       zmin: 0,
       zmax: heat.ceiling,
-      colorscale: ["low", "high"].map((end, at) => [at, colourOf(`--${heat.tint}-${end}`)]),
+      colorscale: ["low", "middle", "high"].map((end, at) => [
+        at / 2,
+        colourOf(`--${heat.tint}-${end}`),
+      ]),
       showscale: false,
     };
 

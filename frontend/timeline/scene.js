@@ -24,9 +24,12 @@ function ranksOf({ timeline: { heatmap, spans, world_size }, filters }, members)
 }
 
 /** The shares to colour by, and the top of their scale. @param {Heatmap} heatmap @param {string} measure */
-function heatOf({ share, waiting }, measure) {
-  const transfer = () => share.map((row, at) => row.map((all, bin) => all - waiting[at][bin]));
-  const values = measure === "waiting" ? waiting : measure === "transfer" ? transfer() : share;
+function heatOf({ share, waiting, start_us, bin_us, until_us }, measure) {
+  const transfer = () => share.map((row, at) => row.map((both, bin) => both - waiting[at][bin]));
+  const all = measure === "waiting" ? waiting : measure === "transfer" ? transfer() : share;
+  // What is not counted yet is left blank, or it would read as idle.
+  const counted = Math.max(1, Math.ceil((until_us - start_us) / bin_us));
+  const values = all.map((row) => row.slice(0, counted));
   const most = Math.max(...values.map((row) => Math.max(...row)));
   const tint = measure === "waiting" ? "wait" : "heat";
   return { values, tint, ceiling: HEAT_CEILINGS.find((top) => top >= most) ?? 1 };

@@ -121,11 +121,11 @@ export function Timeline({ health, query }) {
       ${icon(sign)}
     </button>`;
   const tools = html`
-    ${(zoom || ranks) && html`<button class="primary" onClick=${resetZoom}>${hasEnded(health) ? "Reset zoom" : "Back to live"}</button>`}
+    ${(zoom || ranks) && html`<button key="reset" class="primary" onClick=${resetZoom}>${hasEnded(health) ? "Reset zoom" : "Back to live"}</button>`}
     ${
       scene &&
       culpritRow !== undefined &&
-      html`<button onClick=${() => change({ ranks: ranksAround(scene.ranks, culpritRow) })}>Zoom to rank ${scene.ranks[culpritRow]}</button>`
+      html`<button key="culprit" onClick=${() => change({ ranks: ranksAround(scene.ranks, culpritRow) })}>Zoom to rank ${scene.ranks[culpritRow]}</button>`
     }
     <${RanksFilter} value=${ranks} worldSize=${health.world_size} />
     <${GroupFilter} groups=${groups} value=${group} />

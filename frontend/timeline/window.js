@@ -68,7 +68,7 @@ export async function loadTimeline(health, { zoom, lastS, all }, filters, previo
   const around = (stoppedUs) =>
     ask({
       start_us: Math.max(0, stoppedUs - 0.7 * lengthUs),
-      end_us: Math.max(stoppedUs + 1, Math.min(health.updated_us, stoppedUs + 0.7 * lengthUs)),
+      end_us: Math.max(stoppedUs + 1, Math.min(health.updated_us, stoppedUs + 1.3 * lengthUs)),
     });
   if (troubled && previous?.stoppedUs) {
     const timeline = await around(previous.stoppedUs);

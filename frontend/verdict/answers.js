@@ -20,12 +20,14 @@ export function answersOf({ culprits, evidence, kind }, hostOf) {
   /** @param {{ranks: number[], site: string | null}[]} items */
   const sitesIn = (items) =>
     items.filter((item) => item.ranks.some((rank) => blamed.has(rank))).map((item) => item.site);
-  // Best first. A culprit that runs on has long left the line of its mismatch or its leak.
+  const runsOn = kind === "straggler" || kind === "leak";
+  // Best first. A culprit that runs on has long left the line of its fault.
   const candidates = [
     sitesIn(calls),
     sitesIn(leaks),
+    [evidence.late_at],
     kind === "deadlock" ? sitesIn(chain) : [],
-    told.map((one) => one.site ?? one.error?.site),
+    runsOn ? [] : told.map((one) => one.site ?? one.error?.site),
     culprits.length ? [] : [chain[0]?.site, ranks[0]?.site],
   ];
   return {
@@ -35,6 +37,7 @@ export function answersOf({ culprits, evidence, kind }, hostOf) {
       ...(evidence.hosts ?? []),
     ]),
     sites: candidates.map(distinct).find((sites) => sites.length) ?? [],
+    runsOn,
     only: culprits.length === 1 ? told.at(0) : undefined,
   };
 }

@@ -20,7 +20,7 @@ import { reportOf } from "./report.js";
 const answer = (name, value, detail) =>
   html`<div data-answer=${name}>
     <dt>${name}</dt>
-    <dd>${value}${detail && html`<small>${detail}</small>`}</dd>
+    <dd>${value}${detail && html` <small>${detail}</small>`}</dd>
   </div>`;
 
 /** @param {string[]} all */
@@ -31,13 +31,13 @@ const others = (all) =>
 /** @param {Props} props */
 function Answers({ finding, hostOf }) {
   const { culprits } = finding;
-  const { hosts, sites, only } = answersOf(finding, hostOf);
+  const { hosts, sites, only, runsOn } = answersOf(finding, hostOf);
   const [, line, within] = /^(.*?)(?: (in .*))?$/s.exec(sites[0] ?? "") ?? [];
   const several =
     culprits.length > 4 ? plural(culprits.length, "rank") : `ranks ${formatRanks(culprits)}`;
   return html`<dl class="answers">
     ${culprits.length === 0 && answer("Culprit", "No single rank")}
-    ${culprits.length === 1 && answer("Culprit", rankLink(culprits[0]), only?.state)}
+    ${culprits.length === 1 && answer("Culprit", rankLink(culprits[0]), !runsOn && only?.state)}
     ${culprits.length > 1 && answer("Culprits", several, culprits.length > 4 && formatRanks(culprits))}
     ${hosts.length > 0 && answer("Host", hosts[0], only?.pid ? `pid ${only.pid}` : others(hosts))}
     ${line && answer("Line", line, [within, others(sites)].filter(Boolean).join(", "))}

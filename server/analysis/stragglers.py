@@ -121,11 +121,11 @@ def _straggler(
     who = wording.subject(culprits, "keeps", "keep")
     if len(culprits) == 1:
         who = f"{snapshot.who(culprits[0])} keeps"
+    site = snapshot.site(costliest_site(snapshot.late_sites, worst))
     summary = (
         f"{who} arriving about {wording.duration(typical_us[order[0]])} late"
         f"{' in turn' * (bool(in_turn_share) and len(culprits) > 1)}"
-        f"{wording.at(snapshot.site(costliest_site(snapshot.late_sites, worst)))}, "
-        f"which costs {in_turn_share or share[order[0]]:.0%} of the job's time"
+        f"{wording.at(site)}, which costs {in_turn_share or share[order[0]]:.0%} of the job's time"
     )
     advice = (
         "Compare what it does before that line with the other ranks: its share of the data, "
@@ -154,6 +154,10 @@ def _straggler(
         group=groups.name(group[order[0]]),
         summary=wording.sentence(summary),
         advice=advice,
-        evidence={"lateness": lateness, "ranks": evidence.describe_ranks(snapshot, culprits)},
+        evidence={
+            "lateness": lateness,
+            "late_at": site,
+            "ranks": evidence.describe_ranks(snapshot, culprits),
+        },
     )
     return Fault(finding, halts=False)

@@ -17,7 +17,8 @@ def trace(page, name, label="Timeline"):
 
 
 def rows_of(page, name):
-    return {round(y) for y in trace(page, name)["y"] if y is not None}
+    y = trace(page, name)["y"]
+    return {round((top + bottom) / 2) for top, bottom in zip(y[::6], y[2::6], strict=True)}
 
 
 def time_range_s(page):
@@ -40,7 +41,7 @@ def point_at_span(page, name):
     """Move the pointer to the middle of the widest rectangle of that name."""
     drawn = trace(page, name)
     x, y = drawn["x"], drawn["y"]
-    at = max(range(0, len(x), 5), key=lambda corner: x[corner + 1] - x[corner])
+    at = max(range(0, len(x), 6), key=lambda corner: x[corner + 1] - x[corner])
     (left, right), (bottom, top) = time_range_s(page), page.evaluate(f"{PLOT}.layout.yaxis.range")
     middle = (max(x[at], left) + min(x[at + 1], right)) / 2
     point_at(

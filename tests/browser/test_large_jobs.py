@@ -56,8 +56,8 @@ def test_one_culprit_stands_out_among_a_thousand_ranks(page, server):
     expect(pin).to_have_text("rank 777 on <i>node-12")
     pin.scroll_into_view_if_needed()
     box = pin.bounding_box()
-    page.mouse.move(box["x"] - 6, box["y"] + box["height"] / 2)
-    expect(page.get_by_role("tooltip")).to_contain_text("rank 776")
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    expect(page.get_by_role("tooltip")).to_contain_text("rank 777Host<i>node-12")
     page.get_by_role("button", name="Zoom to rank 777").click()
     chart.wait_for_plot(page, "plot.layout.yaxis.ticktext.at(-1) === 'rank 783'")
     assert chart.rows_of(page, "hung") == set(range(16)) - {9}

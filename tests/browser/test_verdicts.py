@@ -39,7 +39,8 @@ EVIDENCE = {
         "leaks": [{"ranks": [1], "what": "group", "site": MARKUP, "count": 1200, "per_minute": 60}]
     },
     "straggler": {
-        "lateness": [{"rank": 1, "group": MARKUP, "late_ms": 250, "share": 0.4, "gc_share": 0.9}]
+        "lateness": [{"rank": 1, "group": MARKUP, "late_ms": 250, "share": 0.4, "gc_share": 0.9}],
+        "late_at": MARKUP,
     },
 }
 
@@ -96,7 +97,7 @@ def test_the_line_is_that_of_the_fault_and_not_where_the_rank_is_now(page, serve
     elsewhere = {"ranks": [{"rank": 1, "host": "a", "site": "now.py:9 in later"}]}
     findings = [
         finding(1, kind) | {"evidence": EVIDENCE[kind] | elsewhere}
-        for kind in ("mismatch", "leak", "deadlock")
+        for kind in ("mismatch", "leak", "deadlock", "straggler")
     ]
     sites = page.evaluate(
         """async findings => {
@@ -105,4 +106,4 @@ def test_the_line_is_that_of_the_fault_and_not_where_the_rank_is_now(page, serve
         }""",
         findings,
     )
-    assert sites == [[MARKUP]] * 3
+    assert sites == [[MARKUP]] * 4
