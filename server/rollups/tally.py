@@ -25,6 +25,7 @@ _MAX_WAITING_EVENTS = 3_000_000
 # Queries count what is not stored yet from its blocks, so a quiet job can be stored seldom.
 _SHORTEST_PERIOD_US = 2_000_000
 _LONGEST_PERIOD_US = 20_000_000
+_EVENTS_A_BATCH = 40_000  # a batch costs as much as 15,000 events do, whatever its size
 _EVENTS_A_PART = 30_000
 _MAX_UNSTORED_EVENTS = 8_000_000
 _PARTS_TO_PROMOTE = 8
@@ -49,27 +50,33 @@ class Rollups:
             latest = reader.rollups.holdings_at(job.id, job.updated_us)
         self._ledger = Ledger(job.world_size)
         self._sizes = GroupSizes([])
+        self._gathered: list[Events] = []
         self._rounds: deque[_Round] = deque()
         self._shown_position = self._counted_position = self._progress.position
         self._unstored_events = self._stored_batches = self._stored_us = 0
         self._steps = np.zeros(0, STEP)
         self._held = latest[1] if latest else holdings.sample([], job.world_size)
-        self._sampled_us = 0
+        self._round_us = self._sampled_us = 0
 
     @property
     def position(self) -> int:
         return self._progress.position
 
     def add(self, events: Events) -> None:
-        self._ledger.add(events)
+        self._gathered.append(events)
         self._unstored_events += len(events)
+        if sum(map(len, self._gathered)) >= _EVENTS_A_BATCH:
+            self._add_gathered()
 
     def save(self, position: int, now_us: int, *, final: bool) -> None:
-        if position > self._shown_position:
-            self._shown_position = position
+        is_gathering = self._gathered and abs(now_us - self._round_us) < _SHORTEST_PERIOD_US
+        if position > self._shown_position and (final or not is_gathering):
+            self._add_gathered()
+            self._shown_position, self._round_us = position, now_us
             self._rounds.append(_Round(position, self._ledger.added, now_us))
             self._sample_holdings(now_us, final)
-        self._count(now_us, final)
+        if self._rounds:
+            self._count(now_us, final)
         age_us = abs(now_us - self._stored_us)
         due = self._ledger.counted > self._stored_batches and (
             age_us >= _LONGEST_PERIOD_US
@@ -81,6 +88,11 @@ class Rollups:
             self._store_parts()
             self._stored_us, self._stored_batches = now_us, self._ledger.counted
             self._unstored_events = self._ledger.waiting_events
+
+    def _add_gathered(self) -> None:
+        if self._gathered:
+            self._ledger.add(Events.join(self._gathered))
+            self._gathered = []
 
     def _count(self, now_us: int, final: bool) -> None:
         """Whole rounds only, since a position must cover all that is counted and no more."""

@@ -1,0 +1,186 @@
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import sqlalchemy as sa
+
+from rankwatch.cli.remote import job_path
+from rankwatch.server import clock
+from rankwatch.server.analysis import Finding, Record, Verdict
+from rankwatch.server.retention import Sweeper
+from rankwatch.server.store import Store, space
+from rankwatch.server.store.schema import blocks, metadata
+from tests.support.batches import Host, deliver, event
+from tests.support.history import NO_LIMITS, SECOND_US, Run, steady
+from tests.support.server import clean_environment
+
+DAY_US = 86_400 * SECOND_US
+MS = 1000
+
+
+def sweep(store, now_us, **limits):
+    Sweeper(store, replace(NO_LIMITS, **limits)).sweep(now_us)
+
+
+def settle(run, *records):
+    run.api.monitor.tick(clock.now_us() + DAY_US)
+    job = run.job
+    verdict = Verdict(status="finished", records=list(records))
+    run.api.store.save_verdict(job.id, verdict, job.position, settle=True)
+
+
+def stored_seqs(run):
+    return [each["seq"] for each in run.get("events", rank=0, limit=10_000)["events"]]
+
+
+def rows_by_table(store):
+    with store.database.reading() as connection:
+        count = sa.select(sa.func.count())
+        return {t.name: connection.scalar(count.select_from(t)) for t in metadata.sorted_tables}
+
+
+def noise(run, first_s, seconds):
+    """Blocks of about 20 kB, which no compression shrinks."""
+    for at_s in range(first_s, first_s + seconds):
+        rows = [
+            event(0, at_s * 1000 + n, at_s * SECOND_US + n, site=random.getrandbits(63))
+            for n in range(1000)
+        ]
+        run.report((at_s + 1) * SECOND_US, rows)
+
+
+def test_events_expire_by_age_but_not_rollups_findings_or_the_events_around_them(each_api):
+    run = Run(each_api, 2)
+    run.play(steady(2, 100, 10 * SECOND_US, 2 * SECOND_US, SECOND_US), 30 * SECOND_US)
+    finding = Finding(kind="stall", culprits=[1], summary="A stall.", advice="")
+    opened_us = run.origin_us + 300 * SECOND_US
+    settle(run, Record(id=1, finding=finding, opened_us=opened_us, closed_us=opened_us + 1))
+    before = run.get("performance")
+
+    sweep(each_api.store, run.origin_us + DAY_US + 600 * SECOND_US, keep_events_days=1)
+    around = stored_seqs(run)[:-40]
+    assert stored_seqs(run)[-40:] == list(range(61, 101))
+    assert set(range(25, 37)) <= set(around) and len(around) < 20
+    old = run.get("timeline", start_us=0, end_us=100 * SECOND_US)
+    assert old["expired_us"] == run.origin_us + 600 * SECOND_US
+    assert sum(old["heatmap"]["share"][0]) * old["heatmap"]["bin_us"] == pytest.approx(30e6, 0.01)
+    assert len(run.get("timeline", start_us=280 * SECOND_US, end_us=319 * SECOND_US)["spans"]) == 8
+
+    rollups = rows_by_table(each_api.store)["rollups"]
+    sweep(each_api.store, run.origin_us + 1000 * DAY_US, keep_events_days=1)
+    assert (stored_seqs(run), len(run.get("health")["findings"])) == (around, 1)
+    assert rows_by_table(each_api.store)["rollups"] < rollups / 2
+    after = run.get("performance")
+    assert (after["shares"], after["operations"]) == (pytest.approx(before["shares"]), 200)
+    heatmap = run.get("timeline", start_us=0)["heatmap"]
+    assert sum(heatmap["share"][0]) * heatmap["bin_us"] == pytest.approx(300e6, 0.02)
+
+
+def test_events_that_the_monitor_has_not_read_do_not_expire(api):
+    run = Run(api, 2, age_s=10**7)
+    run.play(steady(2, 3, SECOND_US, 0, MS), watch=False)
+    sweep(api.store, clock.now_us(), keep_events_days=1)
+    assert stored_seqs(run) == [1, 2, 3]
+    settle(run)
+    sweep(api.store, clock.now_us(), keep_events_days=1)
+    assert stored_seqs(run) == []
+
+
+def test_an_import_is_as_old_as_its_arrival(api):
+    run = Run(api, 2, age_s=10**8)
+    run.import_whole(
+        9 * SECOND_US, steady(2, 3, SECOND_US, 0, MS), Verdict(status="hung", records=[])
+    )
+    for _ in range(2):
+        sweep(api.store, clock.now_us(), keep_events_days=1, keep_jobs_days=3)
+        assert stored_seqs(run) == [1, 2, 3]
+        api.monitor.tick()
+    sweep(api.store, clock.now_us() + 2 * DAY_US, keep_events_days=1, keep_jobs_days=3)
+    assert (stored_seqs(run), run.get("performance")["operations"]) == ([], 6)
+    sweep(api.store, clock.now_us() + 4 * DAY_US, keep_events_days=1, keep_jobs_days=3)
+    assert not any(rows_by_table(api.store).values())
+
+
+def test_two_servers_hold_the_size_and_the_room_is_used_again(each_api, location):
+    store = each_api.store
+    run = Run(each_api, 1, age_s=10_000)
+    max_bytes = space.used_bytes(store.database) + 600_000
+    file_bytes = []
+    with closing(Store.open(location)) as replica, ThreadPoolExecutor(2) as pool:
+        for lap in range(4):
+            noise(run, 1 + 40 * lap, 40)
+            settle(run)
+            stores = (store, replica)
+            list(pool.map(lambda each: sweep(each, clock.now_us(), max_bytes=max_bytes), stores))
+            assert max_bytes - 300_000 < space.used_bytes(store.database) <= max_bytes
+            with store.database.reading() as connection:
+                size = "SELECT pg_total_relation_size('blocks')"
+                if store.database.is_sqlite:
+                    size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+                file_bytes.append(connection.exec_driver_sql(size).scalar())
+                newest_us = connection.scalar(sa.select(sa.func.max(blocks.c.last_us)))
+            assert newest_us > run.origin_us + 40 * (lap + 1) * SECOND_US
+    assert file_bytes[3] < file_bytes[1] + 300_000  # two more laps wrote 1.3 MB
+
+
+def test_the_size_limit_spares_the_latest_events_and_says_so(api, caplog):
+    run = Run(api, 2)
+    run.play(steady(2, 3, SECOND_US, 0, MS))
+    settle(run)
+    sweep(api.store, run.origin_us + 100 * SECOND_US, max_bytes=1)
+    assert (stored_seqs(run), "more than --max-size" in caplog.text) == ([1, 2, 3], True)
+
+
+def test_a_deleted_job_is_gone_at_once_and_leaves_no_row(each_api, monkeypatch):
+    api = each_api
+    run = Run(api, 1)
+    noise(run, 1, 30)
+    api.monitor.tick(run.origin_us + 31 * SECOND_US)
+    live = Host(run.name, launch="again")
+    deliver(api.store, live.batch([event(0, 1)]))
+    path = job_path(run.name, "health").removesuffix("/health")
+
+    refusal = api.request("DELETE", path)
+    assert (refusal.status_code, "attempt 2" in refusal.json()["detail"]) == (409, True)
+    assert api.request("DELETE", path, attempt=1).json() == {"job": run.name, "attempts": [1]}
+    assert api.request("GET", f"{path}/health", attempt=1).status_code == 404
+    assert [job["attempt"] for job in api.get("/api/v1/jobs")["jobs"]] == [2]
+    settle(run)
+    assert api.request("DELETE", path).json()["attempts"] == [2]
+    assert (api.request("DELETE", path).status_code, api.get("/api/v1/jobs")["total"]) == (404, 0)
+
+    monkeypatch.setattr(space, "_SPARE_SQLITE_BYTES", 0)
+    sweep(api.store, clock.now_us())
+    assert not any(rows_by_table(api.store).values())
+    if api.store.database.is_sqlite:
+        with api.store.database.reading() as connection:
+            assert connection.exec_driver_sql("PRAGMA freelist_count").scalar() == 0
+
+    deliver(api.store, live.batch([event(0, 2)]))  # an agent that was cut off comes back
+    api.monitor.tick()
+    assert (run.job.attempt, api.store.counters.monitor_failures) == (1, 0)
+
+
+def test_the_server_states_its_policy(server):
+    retention = server.get("/api/v1/server")["retention"]
+    assert (retention["keep_events_days"], retention["max_bytes"]) == (7, 10**10)
+    assert retention["summary"].startswith("Events are kept for 7 days, or until the database")
+
+
+def test_a_size_without_a_unit_is_refused(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "rankwatch",
+        "serve",
+        "--db",
+        tmp_path / "a",
+        "--max-size",
+        "20",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, env=clean_environment())
+    assert "--max-size: '20' is not a size such as 500MB" in result.stderr
