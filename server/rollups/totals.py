@@ -31,6 +31,7 @@ _CALL_SUMS = ("calls", "bytes", "waiting_us", "transfer_us", "moving_us")
 CALL_TOTAL = np.dtype(
     [(name, "<i8") for name in _CALL_KEYS] + [(name, "<f8") for name in _CALL_SUMS]
 )
+_MAX_CALLS = 1000
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,12 @@ class Totals:
         ranks["first_us"] = least_by(index, rows["first_us"], len(ranks))
         ranks["last_us"] = greatest_by(index, rows["last_us"], len(ranks))
         calls = concatenate([part.calls for part in parts], CALL_TOTAL)
-        return cls(ranks, add_up_calls(calls))
+        calls = add_up_calls(calls)
+        if len(calls) > _MAX_CALLS:  # generated code can have sites without end
+            cheapest = np.argsort(-calls["waiting_us"] - calls["transfer_us"])[_MAX_CALLS:]
+            calls["site"][cheapest] = 0
+            calls = add_up_calls(calls)
+        return cls(ranks, calls)
 
     def pack(self) -> bytes:
         # Whole microseconds pack smaller than fractions.

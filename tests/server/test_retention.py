@@ -44,10 +44,10 @@ def rows_by_table(store):
 
 
 def noise(run, first_s, seconds):
-    """Blocks of about 20 kB, which no compression shrinks."""
+    """Blocks of about 8 kB, which no compression shrinks."""
     for at_s in range(first_s, first_s + seconds):
         rows = [
-            event(0, at_s * 1000 + n, at_s * SECOND_US + n, site=random.getrandbits(63))
+            event(0, at_s * 1000 + n, at_s * SECOND_US + n, count=random.getrandbits(52))
             for n in range(1000)
         ]
         run.report((at_s + 1) * SECOND_US, rows)
@@ -64,7 +64,7 @@ def test_events_expire_by_age_but_not_rollups_findings_or_the_events_around_them
     sweep(each_api.store, run.origin_us + DAY_US + 600 * SECOND_US, keep_events_days=1)
     around = stored_seqs(run)[:-40]
     assert stored_seqs(run)[-40:] == list(range(61, 101))
-    assert set(range(25, 37)) <= set(around) and len(around) < 20
+    assert set(range(25, 37)) <= set(around) <= set(range(20, 42))
     old = run.get("timeline", start_us=0, end_us=100 * SECOND_US)
     assert old["expired_us"] == run.origin_us + 600 * SECOND_US
     assert sum(old["heatmap"]["share"][0]) * old["heatmap"]["bin_us"] == pytest.approx(30e6, 0.01)
