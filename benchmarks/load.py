@@ -15,14 +15,36 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+import msgspec
 import uvloop
 from cluster import BOOT_US, Cluster, Report
 
-from rankwatch.protocol.batch import Batch, Clock, encode_batch
+from rankwatch.protocol.batch import Batch, Clock, encode_batch, join_batch, split_batch
 from rankwatch.protocol.endpoint import DEFAULT_SERVER, INGEST_PATH
 
 _PATIENCE_S = 30.0  # after the last batch was due
 _RETRY_S = 0.5
+
+
+@dataclass(slots=True)
+class Packet:
+    """A batch that lacks only its clock, so that sending it costs little."""
+
+    stream: str
+    due_us: int
+    taken_us: int
+    events: int
+    heading: dict[str, msgspec.Raw]
+    state: bytes
+    blocks: list[tuple[int, bytes]]
+
+    @classmethod
+    def of(cls, report: Report) -> "Packet":
+        batch = Batch(report.origin, Clock(0, 0, 0), report.state, report.facts, report.blocks)
+        text, state, blocks = split_batch(encode_batch(batch))
+        heading = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        times_us = (report.due_us, report.taken_us)
+        return cls(report.origin.stream, *times_us, report.events, heading, state, blocks)
 
 
 @dataclass
@@ -36,42 +58,42 @@ class Sent:
         return self.began_s + (host_us - BOOT_US) / 1e6
 
 
-async def send(server: str, reports: Iterable[Report], sent: Sent) -> None:
+async def send(server: str, packets: Iterable[Packet], sent: Sent) -> None:
     """Raises TimeoutError if the server does not take everything."""
-    queues: dict[str, asyncio.Queue[Report | None]] = {}
+    queues: dict[str, asyncio.Queue[Packet | None]] = {}
     hosts = []
-    for report in reports:
-        early_s = sent.moment_s(report.due_us) - time.monotonic()
+    for packet in packets:
+        early_s = sent.moment_s(packet.due_us) - time.monotonic()
         await asyncio.sleep(early_s if early_s > 0.002 else 0)
-        if (queue := queues.get(report.origin.stream)) is None:
-            queue = queues[report.origin.stream] = asyncio.Queue()
+        if (queue := queues.get(packet.stream)) is None:
+            queue = queues[packet.stream] = asyncio.Queue()
             hosts.append(asyncio.create_task(_be_host(server, queue, sent)))
-        queue.put_nowait(report)
+        queue.put_nowait(packet)
     for queue in queues.values():
         queue.put_nowait(None)
     await asyncio.wait_for(asyncio.gather(*hosts), _PATIENCE_S)
 
 
-async def _be_host(server: str, queue: asyncio.Queue[Report | None], sent: Sent) -> None:
+async def _be_host(server: str, queue: asyncio.Queue[Packet | None], sent: Sent) -> None:
     url = urlsplit(server)
     head = f"POST {INGEST_PATH} HTTP/1.1\r\nHost: {url.netloc}\r\n"
     if token := os.environ.get("RANKWATCH_TOKEN"):
         head += f"Authorization: Bearer {token}\r\n"
     writer = None
-    report = await queue.get()
-    while report is not None:
+    packet = await queue.get()
+    while packet is not None:
         try:
             if writer is None:
                 reader, writer = await asyncio.open_connection(url.hostname, url.port)
-            body = _encode(report, sent)
+            body = _encode(packet, sent)
             writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
             status, answer = await _read_answer(reader)
         except (OSError, asyncio.IncompleteReadError):
             status, writer = 503, None
         if status == 200:
-            sent.events += report.events
-            sent.delays_s.append(time.monotonic() - sent.moment_s(report.due_us))
-            report = await queue.get()
+            sent.events += packet.events
+            sent.delays_s.append(time.monotonic() - sent.moment_s(packet.due_us))
+            packet = await queue.get()
         elif status == 503:
             sent.retries += 1
             await asyncio.sleep(_RETRY_S * random.uniform(1, 2))
@@ -81,10 +103,11 @@ async def _be_host(server: str, queue: asyncio.Queue[Report | None], sent: Sent)
         writer.close()
 
 
-def _encode(report: Report, sent: Sent) -> bytes:
-    now_us = BOOT_US + round((time.monotonic() - sent.began_s) * 1e6)
-    clock = Clock(report.taken_us, max(now_us, report.taken_us), time.time_ns() // 1000)
-    return encode_batch(Batch(report.origin, clock, report.state, report.facts, report.blocks))
+def _encode(packet: Packet, sent: Sent) -> bytes:
+    sent_us = max(BOOT_US + round((time.monotonic() - sent.began_s) * 1e6), packet.taken_us)
+    clock = Clock(packet.taken_us, sent_us, time.time_ns() // 1000)
+    heading = msgspec.json.encode(packet.heading | {"clock": clock})
+    return join_batch(heading, packet.state, packet.blocks)
 
 
 async def _read_answer(reader: asyncio.StreamReader) -> tuple[int, bytes]:
@@ -107,7 +130,7 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
     sent = Sent()
-    uvloop.run(send(args.server, cluster.reports(args.seconds), sent))
+    uvloop.run(send(args.server, map(Packet.of, cluster.reports(args.seconds)), sent))
     print(
         f"{sent.events} events were acknowledged, after {sent.retries} retries; "
         f"the slowest batch took {max(sent.delays_s):.2f} s"

@@ -9,6 +9,7 @@ size gets a new SQLite file; with it, the database should be an empty one.
 
 import argparse
 import heapq
+import itertools
 import multiprocessing
 import re
 import subprocess
@@ -29,8 +30,8 @@ import numpy as np
 import psutil
 import sqlalchemy as sa
 import uvloop
-from cluster import Cluster, Report
-from load import Sent, send
+from cluster import Cluster
+from load import Packet, Sent, send
 
 from rankwatch.server.store import Store
 from rankwatch.server.store.schema import blocks, metadata
@@ -39,8 +40,8 @@ HANG_AFTER_S = 10
 WARM_UP_S = 5  # all hosts connect and introduce themselves; the rate is taken after that
 BASELINE_BLOCKS = 64
 HEALTH_PERIOD_S = 0.2
-VIEW_PERIOD_S = 2.0  # as an open dashboard
-VIEWS = ("hosts", "timeline")
+VIEW_PERIOD_S = 1.5
+VIEWS = ("timeline", "timeline", "hosts")  # in turn, much as an open dashboard asks for them
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Plan:
     seconds: int
     large: Cluster
     small: Cluster
-    reports: list[Report]
+    packets: list[Packet]
 
     @classmethod
     def of(cls, ranks: int, seconds: int) -> "Plan":
@@ -56,7 +57,8 @@ class Plan:
         small = Cluster(f"small-{ranks}", 16, stall_step=WARM_UP_S - 1)
         total_s = seconds + 1 + HANG_AFTER_S + 4
         both = (large.reports(total_s), small.reports(total_s))
-        return cls(seconds, large, small, list(heapq.merge(*both, key=lambda each: each.due_us)))
+        reports = heapq.merge(*both, key=lambda each: each.due_us)
+        return cls(seconds, large, small, list(map(Packet.of, reports)))
 
 
 @dataclass
@@ -73,11 +75,11 @@ def read(url: str, jobs: list[str], pipe: Connection) -> None:
     http = httpx.Client(base_url=f"{url}/api/v1/jobs/", timeout=60, trust_env=False)
 
     def view() -> None:
+        names = itertools.cycle(VIEWS)
         while not is_over.wait(VIEW_PERIOD_S):
-            for name in VIEWS:
-                began_s = time.monotonic()
-                http.get(f"{jobs[0]}/{name}").raise_for_status()
-                seen.view_s.append(time.monotonic() - began_s)
+            began_s = time.monotonic()
+            http.get(f"{jobs[0]}/{next(names)}").raise_for_status()
+            seen.view_s.append(time.monotonic() - began_s)
 
     with http, ThreadPoolExecutor(1) as pool:
         viewer = pool.submit(view)
@@ -139,36 +141,43 @@ def delay_s(seen: Seen, cluster: Cluster, sent: Sent) -> float:
 
 def measure(plan: Plan, location: str) -> None:
     events_before, bytes_before = stored(location)
-    marks: list[tuple[float, int, float]] = []  # the server's CPU time, events, the time
+    marks: list[
+        tuple[float, ...]
+    ] = []  # the server's CPU time, events taken and analysed, the time
     with running_server(location) as (url, server):
         ours, theirs = multiprocessing.Pipe()
         arguments = (url, [plan.large.job, plan.small.job], theirs)
         reader = multiprocessing.Process(target=read, args=arguments, daemon=True)
         reader.start()
         theirs.close()
+        client = httpx.Client(timeout=60, trust_env=False)
         sent = Sent()
 
         def mark() -> None:
-            marks.append((sum(server.cpu_times()[:2]), sent.events, time.monotonic()))
+            metrics = client.get(f"{url}/metrics").text
+            analysed = float(re.search(r"^rankwatch_monitor_events_total (.*)", metrics, re.M)[1])
+            marks.append((sum(server.cpu_times()[:2]), sent.events, analysed, time.monotonic()))
 
         for at_s in (WARM_UP_S, plan.seconds):
             threading.Timer(at_s, mark).start()
-        uvloop.run(send(url, plan.reports, sent))
+        uvloop.run(send(url, plan.packets, sent))
         ours.send("stop")
         seen: Seen = ours.recv()
         status = Path(f"/proc/{server.pid}/status").read_text()
         peak_mb = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
     events, size_bytes = np.subtract(stored(location), (events_before, bytes_before))
-    planned = sum(report.events for report in plan.reports)
-    cpu_s, taken, wall_s = np.subtract(marks[1], marks[0])
-    samples = [data for report in plan.reports for _, data in report.blocks]
+    planned = sum(packet.events for packet in plan.packets)
+    cpu_s, taken, analysed, wall_s = np.subtract(marks[1], marks[0])
+    rate = min(taken, analysed) / cpu_s
+    samples = [data for packet in plan.packets for _, data in packet.blocks]
     middle = len(samples) // 2
     slow = baseline.events_a_cpu_second(location, samples[middle : middle + BASELINE_BLOCKS])
     print(
         f"{plan.large.ranks} ranks: {events:,} of {planned:,} events stored, "
         f"{size_bytes / events:.1f} bytes each\n"
-        f"  {taken / wall_s:,.0f} events/s on {cpu_s / wall_s:.2f} cores: "
-        f"{taken / cpu_s:,.0f} a CPU-second, {taken / cpu_s / slow:.0f} times the {slow:,.0f} of "
+        f"  {taken / wall_s:,.0f} events/s taken and {analysed / wall_s:,.0f} analysed "
+        f"on {cpu_s / wall_s:.2f} cores: "
+        f"{rate:,.0f} a CPU-second, {rate / slow:.0f} times the {slow:,.0f} of "
         "a row an event\n"
         f"  peak memory {peak_mb:.0f} MB; health p99 {1e3 * np.quantile(seen.health_s, 0.99):.0f} "
         f"ms of {len(seen.health_s)}; acknowledgement p99 {np.quantile(sent.delays_s, 0.99):.2f} "

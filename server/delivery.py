@@ -5,6 +5,7 @@ A batch's tables are too small for NumPy to pay, so those of one job's batches a
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, islice
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from rankwatch.protocol.batch import (
 )
 from rankwatch.protocol.blocks import FormatError, TooLargeError, count_events, decode_blocks
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.facts import FACT_TYPES, Ending, Fact, Group, Process
+from rankwatch.protocol.facts import FACT_TYPES, Ending, Fact, Group, Process, Site
 from rankwatch.protocol.names import count_ranks
 from rankwatch.protocol.tables import EVENT, LOSS_REASONS
 
@@ -203,11 +204,20 @@ def _checked(facts: list[Fact], world_size: int) -> list[Fact]:
         raise TooLargeError(f"a batch holds more than {MAX_BATCH_FACTS} facts")
     members = 0
     for fact in facts:
-        validation.check_fact(fact, world_size)
-        members += count_ranks(fact.members) if isinstance(fact, Group) else 0
+        is_shared = isinstance(fact, Site) or (isinstance(fact, Group) and len(fact.members) < 99)
+        members += (_check_shared if is_shared else _check_fact)(fact, world_size)
         if members > MAX_BATCH_MEMBERS:
             raise TooLargeError(f"a batch's groups have more than {MAX_BATCH_MEMBERS} members")
     return list({(type(fact), fact.key): fact for fact in facts}.values())
+
+
+def _check_fact(fact: Fact, world_size: int) -> int:
+    """Returns the number of group members that it names."""
+    validation.check_fact(fact, world_size)
+    return count_ranks(fact.members) if isinstance(fact, Group) else 0
+
+
+_check_shared = lru_cache(maxsize=512)(_check_fact)  # at a launch, every host tells of the same
 
 
 def _describe(sent: list[tuple[int, bytes, int]], events: Events) -> Iterator[SentBlock]:

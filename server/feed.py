@@ -11,7 +11,7 @@ from rankwatch.server.store import Block, Store
 
 _SLICE_EVENTS = 300_000
 _DECODED_AT_ONCE = 100_000  # so that the work stays in the processor's cache
-_ROUND_S = 1.0  # a backlog must not hold up this job's verdict, or other jobs'
+_ROUND_S = 0.2  # a backlog must not hold up this job's verdict, or other jobs'
 
 
 @dataclass

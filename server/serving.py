@@ -29,7 +29,7 @@ from rankwatch.server.store import Store
 _IDLE_S = 2.0
 _MAX_OPEN_FILES = 65536
 _SWITCH_INTERVAL_S = 0.001  # a request takes the GIL back dozens of times, and waits each time
-_MALLOC_OPTIONS = {-1: 128 << 20, -3: 32 << 20, -8: 1}  # trim and mmap thresholds, arenas
+_MALLOC_OPTIONS = {-1: 64 << 20, -3: 32 << 20, -8: 1}  # trim and mmap thresholds, arenas
 _TALLIES: Sequence[OpenTally] = (Rollups,)
 
 

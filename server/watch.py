@@ -22,6 +22,7 @@ _REST_US_A_RANK = 60  # between two verdicts on a job that reports
 _LONGEST_BUSY_REST_US = 900_000
 _LONGEST_IDLE_REST_US = 10_000_000
 _IDLE_RESTS = 20  # a job without news rests for this fraction of the time that it has had none
+_LONGEST_FEED_US = 1_000_000  # before a verdict is given without the rest of the events
 _LONGEST_LAG_US = 30_000_000
 _CLOCK_SLACK_US = 60_000_000
 _SKIPPED = "The server fell behind, so not every finished collective was compared across ranks."
@@ -44,7 +45,8 @@ class Watch:
         self._saved = Verdict(status=job.status, records=records, note=job.note)
         self._saved_position = job.judged_position
         self._since_us = self._saved_us = self._news_us = self._caught_up_us = now_us
-        self._judged_us: int | None = None
+        self._read_us = 0  # when the states were last read, which is the time of their verdict
+        self._owes_verdict = False
         self._position = 0  # of the states and facts
         self._has_skipped = False
         replay_from = job.position if job.imported else min(self._tail(), job.judged_position)
@@ -64,38 +66,52 @@ class Watch:
         self._since_us = now_us
 
     def attend(self, job: Job, now_us: int) -> bool:
-        """Read what is new, judge, and save the verdict. Returns whether the job is now settled."""
-        has_news = job.position != self._position or not self._is_caught_up()
-        if self._may_rest(has_news, now_us):
-            self._judge.rest(now_us)
+        """Read what is new, judge, and save the verdict. Returns whether the job is now settled.
+
+        A large job's events take several calls, so that other jobs need not wait for them.
+        """
+        if not self._owes_verdict:
+            has_news = job.position != self._position or not self._is_caught_up()
+            if self._may_rest(has_news, now_us):
+                self._judge.rest(now_us)
+                return False
+            self._read_us = now_us
+            if has_news:
+                self._news_us = now_us
+                job = self._catch_up(job, now_us)
+        feed(self._store, job.id, self._followers(), self._position)
+        self._owes_verdict = (
+            self._judged.position < self._position and now_us - self._read_us < _LONGEST_FEED_US
+        )
+        if self._owes_verdict:
+            self._save_tallies(now_us, final=False)
             return False
-        self._judged_us = now_us
-        if has_news:
-            self._news_us = now_us
-            job = self._catch_up(job, now_us)
         if job.imported:
             verdict, is_over = self._saved, True
         else:
-            verdict = self._verdict(now_us)
+            verdict = self._verdict(self._read_us)
             # The second condition gives agents time to find a server that was away for long.
             is_over = verdict.ended or (
                 now_us - job.updated_us > GIVE_UP_US
                 and now_us - self._since_us > 2 * self._limits.silent_after_us
             )
         settle = is_over and self._is_caught_up()
-        for tally, follower in list(self._tallies.items()):
-            with self._sparing_the_verdict(tally):
-                tally.save(follower.position, now_us, final=settle)
+        self._save_tallies(now_us, final=settle)
         return self._save(verdict, settle, now_us)
 
+    def _save_tallies(self, now_us: int, *, final: bool) -> None:
+        for tally, follower in list(self._tallies.items()):
+            with self._sparing_the_verdict(tally):
+                tally.save(follower.position, now_us, final=final)
+
     def _may_rest(self, has_news: bool, now_us: int) -> bool:
-        if self._judged_us is None or not self._is_caught_up():
+        if not self._is_caught_up():
             return False
         rest_us = min(self._job.world_size * _REST_US_A_RANK, _LONGEST_BUSY_REST_US)
         if not has_news:
             idle_us = now_us - max(self._news_us, self._since_us)
             rest_us = max(rest_us, min(idle_us // _IDLE_RESTS, _LONGEST_IDLE_REST_US))
-        return 0 < now_us - self._judged_us < rest_us
+        return 0 < now_us - self._read_us < rest_us
 
     def _is_caught_up(self) -> bool:
         return all(each.position >= self._position for each in self._followers())
@@ -109,7 +125,6 @@ class Watch:
         else:
             job = self._read_states(now_us)
         self._position = job.position
-        feed(self._store, job.id, self._followers(), job.position)
         return job
 
     def _read_states(self, now_us: int) -> Job:
@@ -163,6 +178,7 @@ class Watch:
     def _show_judge(self, events: Events) -> None:
         self._judge.observe_events(events)
         self._judge.digest()
+        self._store.counters.analysed_events += len(events)
 
     def _show_tally(self, tally: Tally, events: Events) -> None:
         if tally in self._tallies:

@@ -110,10 +110,15 @@ def encode_batch(batch: Batch) -> bytes:
         "behind": batch.behind,
         "facts": facts,
     }
-    heading = zlib.compress(json.dumps(document, separators=(",", ":")).encode(), 1)
-    state = encode_state(batch.state)
+    heading = json.dumps(document, separators=(",", ":")).encode()
+    return join_batch(heading, encode_state(batch.state), batch.blocks)
+
+
+def join_batch(heading_json: bytes, state: bytes, blocks: list[tuple[int, bytes]]) -> bytes:
+    """The inverse of `split_batch`."""
+    heading = zlib.compress(heading_json, 1)
     parts = [_PREFIX.pack(MAGIC, VERSION, len(heading), len(state)), heading, state]
-    for number, block in batch.blocks:
+    for number, block in blocks:
         parts += [_BLOCK_PREFIX.pack(number, len(block)), block]
     return b"".join(parts)
 
