@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, field
 @dataclass(frozen=True)
 class Report:
     attempt: int = 0  # as the server numbers them; 0 until it has answered
+    has_rank_0: bool = False
     is_over: bool = False  # every rank has ended
     is_final: bool = False  # and waiting for the agent will bring nothing more
     messages: list[str] = field(default_factory=list)

@@ -60,6 +60,7 @@ class Closing:
             is_over = all(stream.is_over for stream in own)
             report = Report(
                 attempt=max([earlier.attempt, *attempts]),
+                has_rank_0=any(0 in stream.ranks for stream in own),
                 is_over=is_over,
                 is_final=is_over and all(each.is_done_or_stuck(own) for each in self._couriers),
                 messages=self._messages(address, own) if is_over else [],

@@ -50,22 +50,23 @@ class Agent:
         self._idle_since_s = 0.0
 
     def run(self) -> None:
+        has_woken = True
         while True:
             urgent = self._find_new_ranks()
             if urgent or self._until_report_s() <= 0 or self._ranks_need_reading():
                 self._collect()
+                has_woken = True
+            is_ending = not self._streams or any(s.is_over or s.closing for s in self._streams)
             for courier in self._couriers:
                 courier.work(self._streams)
-            self._close_finished_streams()
-            is_done = not self._streams and cleaning.remove_folder(self._folder)
-            self._closing.tell(self._streams)
-            if is_done:
-                return
-            self._release_leaving_ranks()
-            if self._wait_for_exits():
-                self._collected_s = 0.0
-                for courier in self._couriers:
-                    courier.hurry()
+            if has_woken or is_ending:
+                self._close_finished_streams()
+                is_done = not self._streams and cleaning.remove_folder(self._folder)
+                self._closing.tell(self._streams)
+                if is_done:
+                    return
+                self._release_leaving_ranks()
+            has_woken = self._sleep()
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -152,8 +153,8 @@ class Agent:
                 ):
                     stream.ranks[number].ring.words[Word.FLUSHED] = 1
 
-    def _wait_for_exits(self) -> bool:
-        """Sleep for a tick, or until a result or an exit. Returns whether a process has ended."""
+    def _sleep(self) -> bool:
+        """Sleep for a tick. Returns whether a result or an exit cut it short."""
         alive = [
             each for stream in self._streams for each in stream.processes() if not each.exited_us
         ]
@@ -169,7 +170,11 @@ class Agent:
         exits = [process.check_exit() for process in suspects]
         for descriptor in ready & backgrounds.keys():
             backgrounds[descriptor].deliver_results()
-        return any(exits)
+        if any(exits):
+            self._collected_s = 0.0
+            for courier in self._couriers:
+                courier.hurry()
+        return bool(ready)
 
     def _close_finished_streams(self) -> None:
         over = [stream for stream in self._streams if stream.is_over]

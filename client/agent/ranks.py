@@ -10,7 +10,7 @@ from rankwatch.client.agent import stacks
 from rankwatch.client.agent.background import Background
 from rankwatch.client.agent.ledger import Ledger
 from rankwatch.client.agent.processes import WatchedProcess, monotonic_us
-from rankwatch.client.agent.ring_reader import RingReader
+from rankwatch.client.agent.ring_reader import RingReader, rows_of
 from rankwatch.client.user_code import CodeMap, Frame, stack_text
 from rankwatch.protocol import tables
 from rankwatch.protocol.batch import HostState
@@ -29,6 +29,7 @@ _STACK_PERIODS_US = (2_000_000, 30_000_000)
 _DISTURBED_US = 1_000_000
 _KEPT_FAILURES = 16
 _MAX_PID = 1 << 22
+_FAILED = int(State.FAILED)  # NumPy is slow to compare with an enum
 _CONNECTING = (Op.RENDEZVOUS, Op.CREATE_GROUP)
 HOST = storable(socket.gethostname(), 200)
 
@@ -172,7 +173,7 @@ class JoinedRank(LaunchedRank):
         self._remember(finished)
         if len(self._failures):
             open_events = tables.concatenate([open_events, self._failures], tables.EVENT)
-        opened = open_events[["op", "enqueued_us"]].tolist() if len(open_events) else []
+        opened = list(rows_of(open_events, "op", "enqueued_us")) if len(open_events) else []
         self.connecting_since_us = min((us for op, us in opened if op in _CONNECTING), default=0)
         self._began_us = max(0, min(now_us, max([self._began_us, *(us for _, us in opened)])))
         pulse = self._pulse(progress_us)
@@ -207,8 +208,8 @@ class JoinedRank(LaunchedRank):
 
     def _keep_failures(self, finished: Table) -> None:
         """Failures stay in the state until the rank communicates again: they explain its end."""
-        failed = finished["state"] == State.FAILED
-        if not failed.any() and not len(self._failures):
+        failed = finished["state"] == _FAILED
+        if not np.count_nonzero(failed) and not len(self._failures):
             return
         new = finished[failed & (finished["flags"] & Flag.REFUSED == 0)]
         failures = tables.concatenate([self._failures, new], tables.EVENT)

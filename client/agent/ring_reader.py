@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -21,6 +22,39 @@ _RECORD, _LANE, _BACKLOG = (
 _LANE_KINDS = {Op.SEND: LaneKind.SEND, Op.RECV: LaneKind.RECV}
 _MAX_REREADS = 5
 _RECALLED_RECORDS = 256
+
+
+class _Conversion:
+    """Turns a ring's rows into a batch's. One move of bytes costs far less than one a field."""
+
+    def __init__(self, source: np.dtype[np.void], target: np.dtype[np.void]) -> None:
+        self._source_bytes, self._target = source.itemsize, target
+        self._nothing = np.zeros(0, target)
+        moves: list[tuple[int, int]] = []
+        self._times: list[str] = []
+        for name, (kind, offset, *_) in (source.fields or {}).items():
+            new_name = name[:-2] + "us" if name.endswith("_ns") else name
+            if (field := (target.fields or {}).get(new_name)) is not None:
+                moves += [(offset + byte, field[1] + byte) for byte in range(kind.itemsize)]
+                self._times += [new_name] * (new_name != name)
+        self._from, self._to = np.array(moves).T
+
+    def __call__(self, records: Table, rank: int) -> Table:
+        if not len(records):
+            return self._nothing
+        rows = np.zeros((len(records), self._target.itemsize), np.uint8)
+        source = np.frombuffer(records.tobytes(), np.uint8).reshape(-1, self._source_bytes)
+        rows[:, self._to] = source[:, self._from]
+        table: Table = np.frombuffer(rows, self._target)
+        table["rank"] = rank
+        for name in self._times:
+            table[name] //= 1000
+        return table
+
+
+_to_events = _Conversion(_RECORD, tables.EVENT)
+_to_lanes = _Conversion(_LANE, tables.LANE)
+_to_backlog = _Conversion(_BACKLOG, tables.BACKLOG)
 
 
 class RingReader:
@@ -49,7 +83,7 @@ class RingReader:
         self.lost = 0
         self.damaged_notes = 0
         self._unwritten_index = -1
-        self._finished_ids = np.zeros(0, np.uint64)
+        self._finished_ids: set[int] = set()
 
     def resume(self, rank: int, position: int, lost: int) -> Table:
         """Go on where an earlier agent stopped. Returns the last events that it had read."""
@@ -57,8 +91,8 @@ class RingReader:
         indices = np.arange(max(0, position - _RECALLED_RECORDS), position)
         records: Table = self._log.take(indices % self._layout.log_slots)
         records = records[records["stamp"].astype(np.int64) == indices + 1]
-        self._finished_ids = records["id"]
-        return _convert(records, tables.EVENT, rank)
+        self._finished_ids = set(records["id"].tolist())
+        return _to_events(records, rank)
 
     @property
     def is_filling(self) -> bool:
@@ -97,35 +131,49 @@ class RingReader:
         """
         raw_lanes = _steady_rows(self._lanes[: self.words[Word.LANES_USED]], "group")
         raw_open = _steady_rows(self._open, "stamp")
-        raw_open = raw_open[raw_open["check"] == raw_open["stamp"] & ring.CHECK_MASK]
         finished = self._drain_log()
-        if len(raw_open):
-            logged = np.isin(raw_open["id"], np.append(finished["id"], self._finished_ids))
-            self._finished_ids = raw_open["id"][logged]
-            raw_open = raw_open[~logged]
-        lanes = _convert(raw_lanes, tables.LANE, rank)
-        open_events = _convert(raw_open, tables.EVENT, rank)
+        lanes = _to_lanes(raw_lanes, rank)
+        open_events = _to_events(self._still_open(raw_open, finished), rank)
         _align_lanes(lanes, open_events)
-        backlog = _convert(_steady_rows(self._backlog, "count"), tables.BACKLOG, rank)
-        return lanes, open_events, _convert(finished, tables.EVENT, rank), backlog
+        backlog = _to_backlog(_steady_rows(self._backlog, "count"), rank)
+        return lanes, open_events, _to_events(finished, rank), backlog
+
+    def _still_open(self, records: Table, finished: Table) -> Table:
+        """Without rows that are half written, or that their writer had logged and not yet freed."""
+        if not len(records):
+            return records
+        stamps, checks, ids = (records[name].tolist() for name in ("stamp", "check", "id"))
+        logged = self._finished_ids.union(finished["id"].tolist()).intersection(ids)
+        self._finished_ids = logged
+        kept = [
+            check == stamp & ring.CHECK_MASK and id_ not in logged
+            for stamp, check, id_ in zip(stamps, checks, ids, strict=True)
+        ]
+        return records if all(kept) else records[kept]
 
     def _drain_log(self) -> Table:
         slots = self._layout.log_slots
         head = self.count(Word.HEAD)
+        if head <= self.position:
+            return self._log[:0]
         indices = np.arange(max(self.position, head - slots), head)
         records: Table = self._log.take(indices % slots)
         stamps = records["stamp"].astype(np.int64)
+        valid = (stamps == indices + 1) & (records["check"] == stamps & ring.CHECK_MASK)
+        oldest = self.count(Word.HEAD) - slots + 1  # the writer may be inside any before it
+        if self.position >= oldest and valid.all():
+            self.position = head
+            return records
         if head - self.position > slots and not ((stamps > indices) & (stamps < 2 * head)).any():
             return records[:0]  # no record bears the head out; to follow it would skip all others
         unwritten = np.flatnonzero(stamps <= indices)
         if len(unwritten) and indices[unwritten[0]] != self._unwritten_index:
             # Claimed but not yet filled: it gets one more round before it counts as lost.
             head = self._unwritten_index = int(indices[unwritten[0]])
-        valid = (stamps == indices + 1) & (records["check"] == stamps & ring.CHECK_MASK)
-        valid &= (indices < head) & (indices > self.count(Word.HEAD) - slots)
+        valid &= (indices < head) & (indices >= oldest)
         self.lost += max(0, head - self.position) - int(valid.sum())
         self.position = max(head, self.position)
-        return records if valid.all() else records[valid]
+        return records[valid]
 
     def remove(self) -> None:
         for path in (self.path, self._notes_path):
@@ -133,28 +181,22 @@ class RingReader:
                 os.unlink(path)
 
 
+def rows_of(table: Table, *names: str) -> Iterator[tuple[int, ...]]:
+    """Faster than a view of those fields, for which NumPy builds a new type each time."""
+    return zip(*(table[name].tolist() for name in names), strict=True)
+
+
 def _steady_rows(table: Table, occupied: str) -> Table:
     """The rows in use, read until two copies agree, so that none is half written."""
-    used = np.flatnonzero(table[occupied])
+    used = table[occupied].nonzero()[0]
+    if not len(used):
+        return table[:0]
     rows: Table = table.take(used)
-    for _ in range(_MAX_REREADS if len(used) else 0):
+    for _ in range(_MAX_REREADS):
         earlier, rows = rows, table.take(used)
         if earlier.tobytes() == rows.tobytes():
             break
-    return rows if rows[occupied].all() else rows[rows[occupied] != 0]
-
-
-def _convert(records: Table, dtype: np.dtype[np.void], rank: int) -> Table:
-    table = np.zeros(len(records), dtype)
-    if len(records):
-        table["rank"] = rank
-        wanted = dtype.names or ()
-        for name in records.dtype.names or ():
-            if name.endswith("_ns"):
-                table[name[:-2] + "us"] = records[name] // 1000
-            elif name in wanted:
-                table[name] = records[name]
-    return table
+    return rows if np.count_nonzero(rows[occupied]) == len(rows) else rows[rows[occupied] != 0]
 
 
 def _align_lanes(lanes: Table, open_events: Table) -> None:
@@ -162,9 +204,9 @@ def _align_lanes(lanes: Table, open_events: Table) -> None:
     lanes["started"] = lanes["entered"]
     if not len(open_events):
         return
-    rows = {key: row for row, key in enumerate(lanes[["group", "kind", "peer"]].tolist())}
+    rows = {key: row for row, key in enumerate(rows_of(lanes, "group", "kind", "peer"))}
     entered, started = lanes["entered"], lanes["started"]
-    ordered = open_events[["seq", "group", "op", "peer", "state"]].tolist()
+    ordered = rows_of(open_events, "seq", "group", "op", "peer", "state")
     for seq, group, op, peer, state in sorted(ordered, reverse=True):
         key = (group, _LANE_KINDS[op], peer) if op in _LANE_KINDS else (group, 0, NO_PEER)
         if op < FIRST_LIFECYCLE and (row := rows.get(key)) is not None:

@@ -8,12 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from rankwatch.client.agent.processes import monotonic_us
 from rankwatch.protocol import tables, validation
 from rankwatch.protocol.batch import HostState
 from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.tables import Table
 
 _MAX_CHECKS = 64  # for one table; what is still in doubt after them is left out
+_FARTHEST_AHEAD_US = 3_600_000_000  # a device's clock may be a little ahead of ours
 _TYPES = {
     "pulses": tables.PULSE,
     "lanes": tables.LANE,
@@ -30,10 +32,17 @@ def combine(readings: Sequence[Reading], world_size: int) -> tuple[HostState, li
     state, events = _join(readings)
     try:
         validation.check_state(state, world_size)
-        validation.check_events(tables.concatenate(events, tables.EVENT), world_size)
+        _check_finished(tables.concatenate(events, tables.EVENT), world_size)
     except FormatError:
         return _join([_screen(*reading, world_size) for reading in readings])
     return state, events
+
+
+def _check_finished(events: Table, world_size: int) -> None:
+    validation.check_events(events, world_size)
+    times_us = np.maximum(events["enqueued_us"], events["finished_us"])
+    if times_us.max(initial=0) > monotonic_us() + _FARTHEST_AHEAD_US:
+        raise FormatError("an event lies in the future")
 
 
 def _join(readings: Sequence[Reading]) -> tuple[HostState, list[Table]]:
@@ -52,7 +61,7 @@ def _screen(state: HostState, events: Table, world_size: int) -> Reading:
         )
 
     kept = HostState(state.pulses, screened("lanes"), screened("open"), screened("backlog"))
-    kept_events = _valid_rows(events, lambda rows: validation.check_events(rows, world_size))
+    kept_events = _valid_rows(events, lambda rows: _check_finished(rows, world_size))
     kept.pulses["lost_ring"] += len(events) - len(kept_events)
     if (len(kept.lanes), len(kept.open)) != (len(state.lanes), len(state.open)):
         kept.pulses["blind"] = True  # or what is missing would look like a rank that never came

@@ -15,13 +15,11 @@ def _activate() -> None:
 
 
 def _watch(home: str) -> None:
-    from importlib.machinery import PathFinder
-    from importlib.util import module_from_spec
-
     # Loading by path keeps the rest of our environment's packages out of the user's way.
-    spec = PathFinder.find_spec("rankwatch", [home])
+    # Python has loaded this part of importlib already, and the rest would cost 5 ms.
+    spec = sys.modules["_frozen_importlib_external"].PathFinder.find_spec("rankwatch", [home])
     if "rankwatch" not in sys.modules and spec is not None and spec.loader is not None:
-        module = sys.modules["rankwatch"] = module_from_spec(spec)
+        module = sys.modules["rankwatch"] = sys.modules["_frozen_importlib"].module_from_spec(spec)
         spec.loader.exec_module(module)
     from rankwatch.client import imports
 

@@ -12,6 +12,7 @@ from rankwatch.client.report_line import Listener
 from rankwatch.client.settings import Settings
 
 _PERIOD_S = 0.5
+_RANKS_PER_SECOND_OF_PERIOD = 64
 _REQUEST_LIMIT_S = 5.0
 _LAST_LOOK_S = 0.4  # for the server to judge the agent's last report
 _ENDED = ("finished", "failed")
@@ -19,9 +20,10 @@ _ENDED = ("finished", "failed")
 Health = dict[str, Any]
 
 
-def say(message: str) -> None:
+def say(message: str, detail: str = "") -> None:
     """One write, so that the job's own output cannot split the line."""
-    text = "".join(each if each.isprintable() or each == "\n" else " " for each in message)
+    lines = ("".join(c if c.isprintable() else " " for c in line) for line in (message, detail))
+    text = "\n  ".join(filter(None, lines))
     with contextlib.suppress(OSError):
         os.write(2, f"rankwatch: {text}\n".encode(errors="replace"))
 
@@ -38,7 +40,7 @@ class Announcer:
         self._has_answered = False
         self._began_us = time.time_ns() // 1000
         self._earlier_run: tuple[int, int] | None = None
-        self._announced: set[tuple[int, object]] = set()
+        self._announced: set[tuple[int, int, str]] = set()
         self._latest: Health | None = None
         self._closing = threading.Event()
         self._last_look_until_s = 0.0
@@ -71,9 +73,17 @@ class Announcer:
     def _run(self) -> None:
         while not self._closing.is_set():
             self._look()
-            self._closing.wait(_PERIOD_S)
+            self._closing.wait(self._period_s())
         while self._look() not in (None, *_ENDED) and time.monotonic() < self._last_look_until_s:
             time.sleep(0.05)
+
+    def _period_s(self) -> float:
+        """Each host of a large job runs one of us, so only that of rank 0 asks often."""
+        report = self._listener.latest()
+        if self._latest is None or report is None or report.has_rank_0:
+            return _PERIOD_S
+        world_size: int = self._latest["world_size"]
+        return max(_PERIOD_S, world_size / _RANKS_PER_SECOND_OF_PERIOD)
 
     def _look(self) -> str | None:
         """Announce what is new. Returns the job's status, if the server knows this run."""
@@ -91,10 +101,10 @@ class Announcer:
             if not attempt and (report or self._is_of_earlier_run(health)):
                 return None
             for finding in health["findings"]:
-                key = (health["attempt"], finding["id"])
+                key = (health["attempt"], finding["id"], finding["kind"])
                 if finding["open"] and key not in self._announced:
                     self._announced.add(key)
-                    say(f"{finding['kind']}: {finding['summary']}\n  {finding['advice']}".rstrip())
+                    say(f"{finding['kind']}: {finding['summary']}", finding["advice"])
             status = str(health["status"])
         except RemoteError as error:
             self._has_answered |= error.status == 404  # it does not know the job yet

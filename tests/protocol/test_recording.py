@@ -1,7 +1,10 @@
+import json
 import random
+from pathlib import Path
 
 import pytest
 
+from rankwatch.cli.main import main
 from rankwatch.protocol import recording
 from rankwatch.protocol.batch import Clock, encode_batch
 from rankwatch.protocol.blocks import FormatError, decode_block
@@ -113,3 +116,17 @@ def test_facts_come_back_as_they_were_sent():
 def test_a_fact_of_the_wrong_shape_is_refused(body):
     with pytest.raises(FormatError):
         parse_fact("ending", body, world_size=2)
+
+
+def test_a_recording_of_version_1_still_opens(capsys):
+    """Two ranks did 20 collectives, and rank 1 was killed. Never write this file again."""
+    path = Path(__file__).with_name("version-1.rankwatch")
+    [stream] = recording.join_parts([recording.open_part(path)])
+    tables = [decode_block(data) for batch in stream.batches() for _, data in batch.blocks]
+    events = sorted(each for table in tables for each in table[["rank", "seq", "count"]].tolist())
+    assert events == [(r, n, n * 2654435761 % 1_000_003) for r in (0, 1) for n in range(1, 21)]
+    assert (stream.origin.host, stream.problems) == ("node-a", [])
+
+    main(["analyze", str(path), "--json"])
+    [finding] = json.loads(capsys.readouterr().out)["findings"]
+    assert (finding["kind"], finding["culprits"]) == ("dead_rank", [1])

@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rankwatch.protocol import recording
+from rankwatch.protocol.blocks import FormatError, decode_block
 from tests.client.programs import assert_nothing_left
 from tests.support.jobs import Job, unique_name
 from tests.support.server import wait_until
@@ -92,6 +94,20 @@ def end_and_account(server, job):
     assert_nothing_left(job)
     assert server.health(job.name)["attempts"] == 1
     return assert_accounted(server, job.name, 2 * count)
+
+
+def recordings_in(folder):
+    parts = []
+    for path in folder.glob(f"*{recording.SUFFIX}"):
+        with contextlib.suppress(FileNotFoundError, FormatError):  # just removed, or just begun
+            parts.append(recording.open_part(path))
+    return recording.join_parts(parts)
+
+
+def recorded_events(folder):
+    """Each as its rank and sequence number."""
+    blocks = [data for batch in recording.replay(recordings_in(folder)) for _, data in batch.blocks]
+    return sorted(each for data in blocks for each in decode_block(data)[["rank", "seq"]].tolist())
 
 
 def in_namespaces(kinds, probe):

@@ -1,0 +1,193 @@
+"""What the host's side costs: the agent, a recording, a process that joins no job, and an exit.
+
+    python benchmarks/agent.py [--seconds 20] [steady] [flood] [record] [start] [exit]
+
+The ranks are real processes that write real rings through the recorder, with no framework.
+"""
+
+import argparse
+import contextlib
+import gc
+import os
+import random
+import resource
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+import rankwatch
+from rankwatch.cli.remote import RemoteError, get_json, job_path
+from rankwatch.client import boot, session
+from rankwatch.client.recorder import Call
+from rankwatch.protocol.facts import Group
+from rankwatch.protocol.vocabulary import Dtype, Op, Reduction, State
+
+RANKS = 8
+_WARM_UP_S = 4.0
+_RANKWATCH = [sys.executable, "-m", "rankwatch"]
+
+
+def be_rank(rank: int, world_size: int, rate: float, count: int) -> None:
+    gc.disable()
+    rankwatch.init()
+    joined = session.join(rank, world_size, os.__file__)
+    assert joined is not None
+    joined.introduce("python", {})
+    recorder, members = joined.recorder, list(range(world_size))
+    text = ",".join(map(str, members))
+    groups = [recorder.add_group(Group(n + 1, str(n), text), members) for n in range(3)]
+    sites = [recorder.sites.intern(f"train.py:{line} in main") for line in range(12)]
+    sizes = random.Random(0).sample(range(1, 1 << 20), len(sites))
+    calls = [Call(n, 4 * n, -1, 0, Op.ALL_REDUCE, Dtype.FLOAT32, Reduction.SUM) for n in sizes]
+    began_s = time.monotonic()
+    for number in range(count):
+        kind = number % len(calls)
+        operation = recorder.begin(groups[kind % len(groups)], calls[kind], sites[kind])
+        if (early_s := began_s + number / rate - time.monotonic()) > 0.005:
+            time.sleep(early_s)
+        recorder.finish(operation, State.COMPLETED)
+    print(time.monotonic(), flush=True)
+
+
+def rank_command(rank: int, world_size: int, rate: float, count: int) -> list[str]:
+    return [sys.executable, __file__, "--rank", *map(str, (rank, world_size, rate, count))]
+
+
+@contextlib.contextmanager
+def serving(folder: Path) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        flags = ["--fd", str(listener.fileno()), "--db", str(folder / "db")]
+        server = subprocess.Popen(
+            [*_RANKWATCH, "serve", *flags], pass_fds=[listener.fileno()], stderr=subprocess.DEVNULL
+        )
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    try:
+        get_json(url, "/healthz", timeout_s=120)
+        yield url
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def cpu_s(process: psutil.Process) -> float:
+    tasks = Path(f"/proc/{process.pid}/task").glob("*/schedstat")  # finer than clock ticks
+    return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
+
+
+def measure_agent(label: str, rate: float, seconds: float, settings: dict[str, str]) -> int:
+    """Returns the number of events."""
+    count = int(rate * (_WARM_UP_S + seconds + 1))
+    job = f"{label}-{os.getpid()}"
+    environ = os.environ | settings | {"RANKWATCH_JOB": job}
+    ranks = [
+        subprocess.Popen(
+            rank_command(rank, RANKS, rate, count), env=environ, stdout=subprocess.DEVNULL
+        )
+        for rank in range(RANKS)
+    ]
+    time.sleep(_WARM_UP_S)
+    [agent] = [
+        each
+        for each in psutil.process_iter(["cmdline"])
+        if "rankwatch-agent" in (each.info["cmdline"] or ()) and _job_of(each) == job
+    ]
+    began_s, began_cpu_s = time.monotonic(), cpu_s(agent)
+    time.sleep(seconds)
+    share = (cpu_s(agent) - began_cpu_s) / (time.monotonic() - began_s)
+    resident_mb = agent.memory_info().rss / 1e6
+    for rank in ranks:
+        rank.wait()
+    while agent.is_running() and agent.status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.1)
+    dropped = ""
+    if url := settings.get("RANKWATCH_SERVER"):
+        with contextlib.suppress(RemoteError):
+            dropped = f", {get_json(url, job_path(job, 'health'))['dropped_events']} dropped"
+    print(
+        f"{label}: {RANKS} ranks, {RANKS * rate:,.0f} events/s: the agent takes "
+        f"{share:.2%} of a core and {resident_mb:.0f} MB{dropped}"
+    )
+    return RANKS * count
+
+
+def _job_of(process: psutil.Process) -> str | None:
+    with contextlib.suppress(psutil.Error):
+        return process.environ().get("RANKWATCH_JOB")
+    return None
+
+
+def measure_start() -> None:
+    def cpu_ms(program: str, environ: dict[str, str]) -> float:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run([sys.executable, "-c", program], env=os.environ | environ, check=True)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return 1000 * (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+
+    under_run = {
+        "PYTHONPATH": os.path.dirname(boot.__file__),
+        "RANKWATCH_HOME": str(Path(rankwatch.__file__).parents[1]),
+    }
+    for label, case in {
+        "import rankwatch": ("import rankwatch", {}),
+        "a process under `rankwatch run` that joins no job": ("pass", under_run),
+    }.items():
+        added_ms = [cpu_ms(*case) - cpu_ms("pass", {}) for _ in range(30)]
+        low, median, high = statistics.quantiles(added_ms)
+        print(f"{label}: {median:.1f} ms of CPU more (quartiles {low:.1f} and {high:.1f})")
+
+
+def measure_exit() -> None:
+    """From a script's last line to the command's end, with a server that never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        environ = os.environ | {"RANKWATCH_SERVER": f"127.0.0.1:{mute.getsockname()[1]}"}
+        for label, prefix in (("init()", []), ("rankwatch run", [*_RANKWATCH, "run", "--"])):
+            for length_s in (1, 4):
+                command = [*prefix, *rank_command(0, 1, 100, 100 * length_s)]
+                done = subprocess.run(
+                    command,
+                    env=environ | {"RANKWATCH_JOB": f"exit-{time.time_ns()}"},
+                    capture_output=True,
+                    check=True,
+                )
+                late_s = time.monotonic() - float(done.stdout)
+                print(f"exit of a {length_s} s job under {label}: {late_s:.2f} s")
+
+
+def main() -> None:
+    parts = ("steady", "flood", "record", "start", "exit")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--rank", nargs=4, type=float, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.rank:
+        rank, world_size, rate, count = args.rank
+        return be_rank(int(rank), int(world_size), rate, int(count))
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    chosen = args.parts or parts
+    with tempfile.TemporaryDirectory() as folder:
+        if rates := {k: v for k, v in (("steady", 100), ("flood", 6250)) if k in chosen}:
+            with serving(Path(folder)) as url:
+                for label, rate in rates.items():
+                    measure_agent(label, rate, args.seconds, {"RANKWATCH_SERVER": url})
+        if "record" in chosen:
+            events = measure_agent("record", 100, args.seconds, {"RANKWATCH_RECORD": folder})
+            size = sum(path.stat().st_size for path in Path(folder).glob("*.rankwatch")) / events
+            print(f"record: {size:.1f} bytes an event, {size * 800 * 3600 / 1e6:.0f} MB an hour")
+    if "start" in chosen:
+        measure_start()
+    if "exit" in chosen:
+        measure_exit()
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,224 @@
+"""The agent's reading of a ring whose writer was killed, or whose bytes were damaged."""
+
+import itertools
+import os
+import random
+import signal
+import sys
+import time
+from dataclasses import asdict
+
+import pytest
+
+from rankwatch.client import recorder as recorder_module
+from rankwatch.client.agent.ranks import JoinedRank
+from rankwatch.client.agent.spool import Spool
+from rankwatch.client.agent.streams import Stream
+from rankwatch.client.recorder import Call, Recorder
+from rankwatch.client.ring_writer import RingWriter
+from rankwatch.client.user_code import CodeMap
+from rankwatch.protocol.batch import encode_batch
+from rankwatch.protocol.blocks import MAX_EVENTS, FormatError, decode_block
+from rankwatch.protocol.facts import Group
+from rankwatch.protocol.ring import HEADER_BYTES, RECORD, Layout, Word
+from rankwatch.protocol.vocabulary import Op, State
+from rankwatch.server.delivery import read_delivery
+
+SMALL = Layout(log_slots=16, open_slots=4, lane_slots=4, backlog_slots=2)
+CALL = Call(8, 32, op=Op.ALL_REDUCE)
+
+
+class NoProbes:
+    def submit(self, call, then):
+        pass
+
+
+class Host:
+    """One rank's ring, and the agent's parts that read it."""
+
+    def __init__(self, folder, layout=SMALL):
+        code_map = CodeMap.of_this_process(os.__file__)
+        join = {"rank": 0, "world_size": 2, "pid": os.getpid(), "launch": ""}
+        join |= {"joined_us": time.monotonic_ns() // 1000, "code_map": asdict(code_map)}
+        self.recorder = Recorder(0, RingWriter(str(folder), layout, join), code_map)
+        self.memory = self.recorder.writer.memory
+        self.group = self.recorder.add_group(Group(1, "0", "0-1"), [0, 1])
+        [self.path] = folder.glob("*.ring")
+
+    def communicate(self, count, call=CALL):
+        for _ in range(count):
+            self.recorder.finish(self.recorder.begin(self.group, call, 0), State.COMPLETED)
+
+    def start_agent(self):
+        rank = JoinedRank(str(self.path), NoProbes())
+        spool = Spool(str(self.path.parent), 1 << 30)
+        self.stream = Stream("job", rank, NoProbes(), spool, [Word.SERVER_ACCOUNT])
+
+    def report(self):
+        """The state, and the numbers of the events, of a batch that the server accepts."""
+        self.stream.collect(10**9)
+        outbox = self.stream.shipment.outboxes[Word.SERVER_ACCOUNT]
+        batch, blocks = self.stream.next_batch(outbox, 1 << 20)
+        read_delivery(encode_batch(batch))
+        self.stream.shipment.settle(outbox, blocks, delivered=True)
+        return batch.state, [seq for _, data in batch.blocks for seq in decode_block(data)["seq"]]
+
+    def close(self):
+        self.stream.close()
+
+
+@pytest.fixture(autouse=True)
+def spool_inside(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANKWATCH_SPOOL_DIR", str(tmp_path))
+
+
+def killed_at_line(number, files, action):
+    """Run `action` in a child that gets SIGKILL before that line of those files. True if it did."""
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        if event == "line" and next(lines) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return trace if frame.f_code.co_filename.endswith(files) else None
+
+    if (pid := os.fork()) == 0:
+        try:
+            sys.settrace(trace)
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    return code != 0
+
+
+def test_a_rank_killed_at_any_line_of_a_write_shows_its_operation_once_or_not_at_all(tmp_path):
+    outcomes = []
+    for line in itertools.count():
+        host = Host(tmp_path / str(line))
+        host.communicate(2)
+        killed = killed_at_line(line, recorder_module.__file__, lambda: host.communicate(1))  # noqa: B023
+        host.start_agent()
+        state, finished = host.report()
+        seen = [*finished, *state.open["seq"]]
+        assert seen == list(range(1, state.lanes["entered"][0] + 1))
+        assert state.pulses[["blind", "lost_ring"]].tolist() == [(0, 0)]
+        host.start_agent()  # nor does a successor take a finished one for open
+        again, repeated = host.report()
+        assert (again.open["seq"].tolist(), repeated) == (state.open["seq"].tolist(), [])
+        outcomes.append((len(seen), len(finished)))
+        host.close()
+        if not killed:
+            break
+    assert [key for key, _ in itertools.groupby(outcomes)] == [(2, 2), (3, 2), (3, 3)]
+
+
+def test_an_agent_killed_at_any_line_leaves_each_event_in_one_block(tmp_path):
+    def deliver(host):
+        host.start_agent()
+        host.stream.collect(10**9)
+        outbox = host.stream.shipment.outboxes[Word.SERVER_ACCOUNT]
+        while not outbox.is_empty:
+            batch, blocks = host.stream.next_batch(outbox, 1 << 20)
+            for number, data in batch.blocks:  # as the server, which keeps each number once
+                (host.path.parents[1] / f"stored-{number}").write_bytes(data)
+            outbox.forget(batch.facts)
+            host.stream.shipment.settle(outbox, blocks, delivered=True)
+        return batch.state.pulses
+
+    for line in itertools.count(step=2):
+        (folder := tmp_path / str(line)).mkdir()
+        host = Host(folder / "rings")
+        host.communicate(3)
+        killed = killed_at_line(line, ("ledger.py", "spool.py"), lambda: deliver(host))  # noqa: B023
+        host.communicate(2)
+        pulses = deliver(host)
+        stored = [decode_block(path.read_bytes())["seq"] for path in folder.glob("stored-*")]
+        assert sorted(itertools.chain(*stored)) == [1, 2, 3, 4, 5]
+        assert pulses[["lost_ring", "lost_spool"]].tolist() == [(0, 0)]
+        host.close()
+        assert list((folder / "rings").iterdir()) == []
+        if not killed:
+            break
+    assert line > 40
+
+
+def test_a_half_written_row_is_counted_and_its_neighbours_are_kept(tmp_path):
+    host = Host(tmp_path / "rings")
+    host.communicate(3)
+    middle = SMALL.log_offset + RECORD.size + RECORD.size // 2
+    host.memory[middle : middle + RECORD.size // 2] = bytes(RECORD.size // 2)
+    host.start_agent()
+    state, finished = host.report()
+    assert (finished, state.pulses["lost_ring"][0]) == ([1, 3], 1)
+
+
+def test_a_call_that_the_server_would_refuse_costs_only_its_own_event(tmp_path):
+    host = Host(tmp_path / "rings")
+    host.communicate(2)
+    host.communicate(1, CALL._replace(peer=99))
+    host.communicate(2)
+    host.start_agent()
+    for expected in ([1, 2, 4, 5], []):
+        state, finished = host.report()
+        assert (finished, state.pulses["lost_ring"][0]) == (expected, 1)
+
+
+def test_a_wild_head_is_not_followed(tmp_path):
+    host = Host(tmp_path / "rings")
+    host.start_agent()
+    host.report()
+    host.communicate(2)
+    host.recorder.writer.words[Word.HEAD] = 1 << 40
+    assert host.report()[1] == []
+    host.communicate(1)
+    state, finished = host.report()
+    assert (finished, state.pulses["lost_ring"][0]) == ([1, 2, 3], 0)
+
+
+def test_more_events_than_fit_in_a_block_are_all_kept(tmp_path):
+    host = Host(tmp_path / "rings", Layout(log_slots=2 * MAX_EVENTS))
+    host.communicate(MAX_EVENTS + 5)
+    host.start_agent()
+    host.stream.collect(10**9)
+    host.start_agent()
+    assert host.report()[1] == list(range(1, MAX_EVENTS + 6))
+
+
+def damage(data, chance):
+    """Overwrite a few places, most often in the header."""
+    for _ in range(chance.choice([1, 3, 30])):
+        end = chance.choice([min(HEADER_BYTES, len(data)), len(data)])
+        size = chance.choice([1, 8])
+        offset = chance.randrange(0, end - size + 1, size)
+        filler = chance.choice([chance.randbytes(size), b"\xff" * size, bytes(size), b"1" * size])
+        data[offset : offset + size] = filler
+
+
+def test_a_damaged_ring_gives_a_clean_error_or_a_batch_that_the_server_accepts(tmp_path):
+    refused = 0
+    rounds = int(os.environ.get("FUZZ_ROUNDS", 300))
+    for seed in range(rounds):
+        chance = random.Random(seed)
+        host = Host(tmp_path / str(seed))
+        host.communicate(chance.randrange(40))
+        host.recorder.begin(host.group, CALL._replace(op=Op.SEND, peer=1), 0)
+        host.recorder.tell_handling(ValueError("in flight"))
+        if chance.random() < 0.3:
+            notes = host.path.with_suffix(".notes")
+            damage(text := bytearray(notes.read_bytes()), chance)
+            notes.write_bytes(text)
+        else:
+            damage(host.memory, chance)
+        try:
+            host.start_agent()
+        except FormatError:
+            refused += 1
+            continue
+        for _ in range(2):
+            host.report()
+            damage(host.memory, chance)
+        host.report()
+        host.close()
+    assert 0 < refused < rounds / 2
