@@ -4,6 +4,7 @@ import contextlib
 import json
 import mmap
 import os
+import threading
 import time
 from collections import deque
 from dataclasses import asdict
@@ -46,18 +47,31 @@ class RingWriter:
 
     def remove(self) -> None:
         """Remove the files, which is the agent's task wherever there is one."""
-        for suffix in (".new", ring.RING_SUFFIX, ring.NOTES_SUFFIX):
+        for suffix in (".new", *ring.SUFFIXES):
             with contextlib.suppress(OSError):
                 os.unlink(self._stem + suffix)
         remove_if_unused(os.path.dirname(self._stem))
 
     def tell(self, fact: Fact) -> None:
         """Append a fact to the notes. One that does not fit is counted as lost."""
+        kind = FACT_KINDS[type(fact)]
+        is_replaced = kind in ring.REPLACED_KINDS
         try:
-            self.append_note(FACT_KINDS[type(fact)], asdict(fact))
+            (self._replace_note if is_replaced else self.append_note)(kind, asdict(fact))
         except OSError:
             self.words[Word.LOST] += 1
-            self.words[Word.BLIND] += 1
+            self.words[Word.BLIND] += not is_replaced
+
+    def _replace_note(self, kind: str, body: dict[str, object]) -> None:
+        draft = f"{self._stem}.{kind}-{threading.get_native_id()}"
+        try:
+            with open(draft, "wb") as file:
+                file.write(json.dumps([kind, body]).encode() + b"\n")
+            os.rename(draft, f"{self._stem}.{kind}")
+        except OSError:
+            os.unlink(draft)
+            raise
+        self.words[Word.REPLACED_NS] = time.monotonic_ns()
 
     def append_note(self, kind: str, body: dict[str, object]) -> None:
         line = json.dumps([kind, body]).encode() + b"\n"

@@ -32,14 +32,16 @@ current: "Session | None" = None
 
 
 class Session:
-    def __init__(self, settings: Settings, rank: int, world_size: int, code_map: CodeMap) -> None:
+    def __init__(
+        self, settings: Settings, rank: int, world_size: int, code_map: CodeMap, launch: str
+    ) -> None:
         self.world_size = world_size
         join = {
             "rank": rank,
             "world_size": world_size,
             "pid": os.getpid(),
             "joined_us": time.monotonic_ns() // 1000,
-            "launch": launch_key(os.environ),
+            "launch": launch,
             "code_map": asdict(code_map),
             "report": os.environ.get("RANKWATCH_REPORT", ""),
         }
@@ -96,7 +98,9 @@ class Session:
         self.recorder.writer.tell(Ending(self.recorder.rank, now_us, exited_us=now_us, code=0))
 
 
-def join(rank: int, world_size: int, framework_file: str) -> Session | None:
+def join(
+    rank: int, world_size: int, framework_file: str, rendezvous_url: str = ""
+) -> Session | None:
     """The session of this rank, begun now if need be. None if it cannot be recorded."""
     global current
     if current is not None:
@@ -109,8 +113,10 @@ def join(rank: int, world_size: int, framework_file: str) -> Session | None:
     if "RANKWATCH_PYTHON" not in os.environ and importlib.util.find_spec("numpy") is None:
         warn_once("numpy", "the agent needs NumPy. Training goes on, unobserved.")
         return None
+    launch = launch_key(os.environ, rendezvous_url)
     try:
-        current = Session(settings, rank, world_size, CodeMap.of_this_process(framework_file))
+        code_map = CodeMap.of_this_process(framework_file)
+        current = Session(settings, rank, world_size, code_map, launch)
     except OSError as error:
         warn_once(
             "ring",

@@ -82,7 +82,7 @@ def _script_name(command: Sequence[str]) -> str:
     return os.path.basename(words[0]) if words else ""
 
 
-def launch_key(environ: Mapping[str, str]) -> str:
+def launch_key(environ: Mapping[str, str], rendezvous_url: str = "") -> str:
     """What all ranks of one launch share, and a second job of the same name probably does not.
 
     MASTER_ADDR and torchrun's restart count are left out: they can differ between hosts.
@@ -91,9 +91,15 @@ def launch_key(environ: Mapping[str, str]) -> str:
         environ.get(name, "") for name in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "MASTER_PORT")
     ]
     parts[-1] = parts[-1] or environ.get("PADDLE_MASTER", "").rpartition(":")[2]
+    parts[-1] = parts[-1] or _port_or_file(rendezvous_url)
     if environ.get("LOCAL_WORLD_SIZE", "?") == environ.get("WORLD_SIZE"):
         parts.append(socket.gethostname())
     return storable("/".join(parts), 200)
+
+
+def _port_or_file(url: str) -> str:
+    """Not the host or the folder, which other hosts may know by another name."""
+    return "" if url.startswith("env:") else re.split("[:/]", url.partition("?")[0].rstrip("/"))[-1]
 
 
 def reported_settings(environ: Mapping[str, str]) -> dict[str, str]:

@@ -60,8 +60,10 @@ _to_backlog = _Conversion(_BACKLOG, tables.BACKLOG)
 class RingReader:
     def __init__(self, path: str) -> None:
         """Raises OSError or FormatError if the file is not a whole ring of a known version."""
-        self.path = path
-        self._notes_path = path.removesuffix(ring.RING_SUFFIX) + ring.NOTES_SUFFIX
+        self._stem = path.removesuffix(ring.RING_SUFFIX)
+        self._notes_path = self._stem + ring.NOTES_SUFFIX
+        self._replaced_ns = 0
+        self._replaced_lines: set[bytes] = set()
         self._notes_offset = 0
         with open(path, "r+b") as file:
             if os.fstat(file.fileno()).st_size < ring.HEADER_BYTES:
@@ -104,6 +106,16 @@ class RingReader:
 
     def read_notes(self) -> list[tuple[str, object]]:
         """The whole lines written since the last call. Damaged ones are counted."""
+        notes = []
+        for line in [*self._appended_lines(), *self._newly_replaced_lines()]:
+            try:
+                kind, body = load_json(line, "a note")
+                notes.append((str(kind), body))
+            except (TypeError, ValueError):
+                self.damaged_notes += 1
+        return notes
+
+    def _appended_lines(self) -> list[bytes]:
         try:
             if os.stat(self._notes_path).st_size == self._notes_offset:
                 return []
@@ -114,14 +126,17 @@ class RingReader:
             return []
         whole = text[: text.rfind(b"\n") + 1]
         self._notes_offset += len(whole)
-        notes = []
-        for line in whole.splitlines():
-            try:
-                kind, body = load_json(line, "a note")
-                notes.append((str(kind), body))
-            except (TypeError, ValueError):
-                self.damaged_notes += 1
-        return notes
+        return whole.splitlines()
+
+    def _newly_replaced_lines(self) -> set[bytes]:
+        if self.words[Word.REPLACED_NS] == self._replaced_ns:
+            return set()
+        self._replaced_ns = self.words[Word.REPLACED_NS]
+        earlier, self._replaced_lines = self._replaced_lines, set()
+        for kind in ring.REPLACED_KINDS:
+            with contextlib.suppress(OSError), open(f"{self._stem}.{kind}", "rb") as file:
+                self._replaced_lines.add(file.read())
+        return self._replaced_lines - earlier
 
     def read(self, rank: int) -> tuple[Table, Table, Table, Table]:
         """The lanes, the open operations, the newly finished ones and the backlog.
@@ -176,9 +191,9 @@ class RingReader:
         return records[valid]
 
     def remove(self) -> None:
-        for path in (self.path, self._notes_path):
+        for suffix in ring.SUFFIXES:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+                os.unlink(self._stem + suffix)
 
 
 def rows_of(table: Table, *names: str) -> Iterator[tuple[int, ...]]:
@@ -188,7 +203,7 @@ def rows_of(table: Table, *names: str) -> Iterator[tuple[int, ...]]:
 
 def _steady_rows(table: Table, occupied: str) -> Table:
     """The rows in use, read until two copies agree, so that none is half written."""
-    used = table[occupied].nonzero()[0]
+    used = table[occupied].copy().nonzero()[0]  # `nonzero` raises if its input changes meanwhile
     if not len(used):
         return table[:0]
     rows: Table = table.take(used)

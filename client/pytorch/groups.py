@@ -67,10 +67,10 @@ class _Attachment:
         if not pretending and (watch := self._join(c10d.get_rank(), c10d.get_world_size())):
             watch.adopt_existing()
 
-    def _join(self, rank: int, world_size: int) -> Watch | None:
+    def _join(self, rank: int, world_size: int, url: str = "") -> Watch | None:
         if not 0 <= rank < world_size <= MAX_WORLD_SIZE:
             return None
-        joined = session.join(rank, world_size, self._torch.__file__)
+        joined = session.join(rank, world_size, self._torch.__file__, url)
         if joined is not None and self.watch() is None:
             self._install_hook()
             hooked = self._hook is not None
@@ -137,7 +137,7 @@ class _Attachment:
             return int(text) if text.isdecimal() else -1
 
         world_size = number("world_size")
-        watch = self._join(number("rank"), world_size)
+        watch = self._join(number("rank"), world_size, given["url"])
         if watch is None:
             return None
         if watch.has_world:  # it was destroyed through an alias that we could not wrap

@@ -7,6 +7,10 @@ MAGIC = int.from_bytes(b"RWRING\0\0", "little")
 VERSION = 1
 RING_SUFFIX = ".ring"
 NOTES_SUFFIX = ".notes"
+# Only the latest note of these kinds counts, and a long job makes no end of them. So each kind
+# has a file of its own, with the kind as its suffix, which is replaced and does not grow.
+REPLACED_KINDS = ("stack", "handling")
+SUFFIXES = (RING_SUFFIX, NOTES_SUFFIX, *(f".{kind}" for kind in REPLACED_KINDS))
 HEADER_BYTES = 512
 
 
@@ -29,6 +33,7 @@ class Word:
     LOST = 14  # operations that were not recorded
     BLIND = 15  # not 0 while the tables may be missing something
     CLOSING = 16  # 1 once the rank waits for its last report to leave
+    REPLACED_NS = 17  # when a note that has a file of its own was last replaced
     # The agent writes these.
     STACK_REQUEST = 32  # changes when the agent wants a stack from inside
     FLUSHED = 33  # 1 once the last report has left, or cannot

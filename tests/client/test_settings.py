@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rankwatch.client.settings import default_job_name, reported_settings
+from rankwatch.client.settings import default_job_name, launch_key, reported_settings
 from tests.support.jobs import run_to_end
 
 TORCHRUN = ["torchrun", "--nproc-per-node", "4"]
@@ -30,6 +30,13 @@ TORCHRUN = ["torchrun", "--nproc-per-node", "4"]
 )
 def test_the_name_comes_from_slurm_then_torchrun_then_the_script(environ, command, name):
     assert default_job_name(environ, command) == name
+
+
+def test_jobs_that_meet_at_different_places_are_different_launches():
+    urls = ["env://", "tcp://a:1", "tcp://a:2", "file:///x/one", "file:///x/two"]
+    assert len({launch_key({}, url) for url in urls}) == len(urls)
+    assert launch_key({}, "tcp://a:1?rank=0") == launch_key({}, "tcp://10.0.0.1:1?rank=1")
+    assert launch_key({"MASTER_PORT": "5"}, "tcp://a:1") == launch_key({"MASTER_PORT": "5"})
 
 
 def test_only_settings_that_explain_a_connection_are_reported():

@@ -77,15 +77,15 @@ def test_with_the_disk_full_blocks_wait_in_memory_and_those_lost_are_counted(ser
     command = with_tmpfs(tmp_path / "full", "64k", filled=True)
     env = {"RANKWATCH_SPOOL_DIR": tmp_path / "full", "RANKWATCH_RING_EVENTS": 1 << 16}
     with Gate(server, "shut") as gate, Training(tmp_path, gate.url, env, command) as job:
-        job.do(15_000)
-        gate.wait_for("shut", lambda batch: batch.state.lanes["finished"].min() == 15_000)
+        job.do(25_000)
+        gate.wait_for("shut", lambda batch: batch.state.lanes["finished"].min() == 25_000)
         job.kill_agent()
-        job.do(16_000)
+        job.do(26_000)
         gate.mode = "open"
         server.wait_for_health(job.name, bool)
         assert end_and_account(server, job).keys() == {"undelivered"}
     assert [each["seq"] for each in server.events(job.name, rank=0)][-1000:] == [
-        *range(15_001, 16_001)
+        *range(25_001, 26_001)
     ]
 
 

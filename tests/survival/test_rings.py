@@ -12,6 +12,7 @@ import pytest
 
 from rankwatch.client import recorder as recorder_module
 from rankwatch.client.agent.ranks import JoinedRank
+from rankwatch.client.agent.ring_reader import RingReader
 from rankwatch.client.agent.spool import Spool
 from rankwatch.client.agent.streams import Stream
 from rankwatch.client.recorder import Call, Recorder
@@ -19,7 +20,7 @@ from rankwatch.client.ring_writer import RingWriter
 from rankwatch.client.user_code import CodeMap
 from rankwatch.protocol.batch import encode_batch
 from rankwatch.protocol.blocks import MAX_EVENTS, FormatError, decode_block
-from rankwatch.protocol.facts import Group
+from rankwatch.protocol.facts import Group, Stack
 from rankwatch.protocol.ring import HEADER_BYTES, RECORD, Layout, Word
 from rankwatch.protocol.vocabulary import Op, State
 from rankwatch.server.delivery import read_delivery
@@ -144,6 +145,25 @@ def test_an_agent_killed_at_any_line_leaves_each_event_in_one_block(tmp_path):
     assert line > 40
 
 
+def test_a_ring_is_read_whole_while_its_rank_writes_at_full_speed(tmp_path):
+    host = Host(tmp_path / "rings", Layout(log_slots=1024))
+    if (pid := os.fork()) == 0:
+        try:
+            host.communicate(60_000)
+        finally:
+            os._exit(0)
+    reader = RingReader(str(host.path))
+    numbers = []
+    is_writing = True
+    while is_writing:
+        is_writing = not os.waitpid(pid, os.WNOHANG)[0]
+        _, open_events, finished, _ = reader.read(0)
+        numbers += finished["seq"].tolist()
+        assert all(seq > numbers[-1] for seq in open_events["seq"] if numbers and not reader.lost)
+    assert numbers == sorted(set(numbers))
+    assert len(numbers) + reader.lost == 60_000
+
+
 def test_a_half_written_row_is_counted_and_its_neighbours_are_kept(tmp_path):
     host = Host(tmp_path / "rings")
     host.communicate(3)
@@ -163,6 +183,18 @@ def test_a_call_that_the_server_would_refuse_costs_only_its_own_event(tmp_path):
     for expected in ([1, 2, 4, 5], []):
         state, finished = host.report()
         assert (finished, state.pulses["lost_ring"][0]) == (expected, 1)
+
+
+def test_months_of_stacks_do_not_fill_the_notes(tmp_path):
+    host = Host(tmp_path / "rings")
+    host.start_agent()
+    for taken_us in range(1, 201):
+        host.recorder.writer.tell(stack := Stack(0, taken_us, "inside", ["x" * 1000]))
+    assert sum(path.stat().st_size for path in host.path.parent.glob("*.[ns]*")) < 5000
+    host.stream.collect(10**9)
+    assert stack in host.stream.shipment.outboxes[Word.SERVER_ACCOUNT].facts.values()
+    host.close()
+    assert list(host.path.parent.iterdir()) == []
 
 
 def test_a_wild_head_is_not_followed(tmp_path):
