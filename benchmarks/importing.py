@@ -1,6 +1,6 @@
 """How fast, and in how much memory, `rankwatch analyze` reads a large job's files.
 
-    python benchmarks/importing.py dumps [--ranks 1024] [--entries 2000] [--alone]
+    python benchmarks/importing.py dumps [--ranks 1024] [--entries 2000] [--frames 0] [--alone]
     python benchmarks/importing.py log [--megabytes 1000]
 
 `dumps` runs PyTorch's torchfrtrace on the same files, unless --alone: it needs about 5 GB. One rank
@@ -20,6 +20,7 @@ from pathlib import Path
 
 SHARDS = 8
 CULPRIT = 5
+PATHS = ("/env/site-packages/torch/distributed/distributed_c10d.py", "/job/train.py")
 START_NS = 1_750_000_000_000_000_000
 UNPICKLE = """
 import gc, pathlib, pickle, sys
@@ -59,7 +60,7 @@ def analyze(folder: Path) -> tuple[Run, dict]:
     return result, json.loads(result.output[result.output.index("{") :])
 
 
-def entries_of(count: int) -> list[dict]:
+def entries_of(count: int, frames: int) -> list[dict]:
     """Each step has three collectives among a host's shards, and then one among all."""
     entries, seqs = [], [0, 0]
     for record in range(count):
@@ -88,15 +89,17 @@ def entries_of(count: int) -> list[dict]:
                 "retired": True,
                 "timeout_ms": 600_000,
                 "is_p2p": False,
-                "frames": [],
+                "frames": [
+                    {"name": "call", "filename": PATHS[depth > 1], "line": 10 + depth}
+                    for depth in range(frames)
+                ],
             }
         )
     entries[-1] |= {"state": "scheduled", "retired": False, "time_discovered_completed_ns": None}
     return entries
 
 
-def write_dumps(folder: Path, ranks: int, count: int) -> None:
-    entries = entries_of(count)
+def write_dumps(folder: Path, ranks: int, entries: list[dict]) -> None:
     for first in range(0, ranks, SHARDS):
         name = str(1 + first // SHARDS)
         members = {"0": range(ranks), name: range(first, first + SHARDS)}
@@ -115,7 +118,7 @@ def write_dumps(folder: Path, ranks: int, count: int) -> None:
 
 
 def compare_on_dumps(folder: Path, args: argparse.Namespace) -> None:
-    write_dumps(folder, args.ranks, args.entries)
+    write_dumps(folder, args.ranks, entries_of(args.entries, args.frames))
     megabytes = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
     print(f"{args.ranks:,} dumps of {args.entries:,} entries, {megabytes:,.0f} MB")
     run("unpickling alone", sys.executable, "-c", UNPICKLE, folder)
@@ -165,6 +168,7 @@ def main() -> None:
     parser.add_argument("what", choices=["dumps", "log"])
     parser.add_argument("--ranks", type=int, default=1024)
     parser.add_argument("--entries", type=int, default=2000)
+    parser.add_argument("--frames", type=int, default=0, help="in each entry's stack")
     parser.add_argument("--alone", action="store_true")
     parser.add_argument("--megabytes", type=int, default=1000)
     args = parser.parse_args()

@@ -102,6 +102,7 @@ async def _receive(request: Request, path: Path) -> None:
 async def _read_apart(folder: Path) -> None:
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "rankwatch.server.importers", str(folder)),
+        cwd=folder,  # so that no module in the server's own folder is imported
         stdin=asyncio.subprocess.DEVNULL,
         stderr=asyncio.subprocess.PIPE,
     )

@@ -70,14 +70,14 @@ class _Job:
     def _latest_attempt(self, comms: list[Comm]) -> list[Comm]:
         """A restart puts new processes on the same devices, with a communicator of their own."""
         size = max((comm.size for comm in comms), default=0)
-        latest: dict[tuple[str, int, int | None], Comm] = {}
+        latest: dict[tuple[str, str, int | None], Comm] = {}
         for comm in comms:
-            if comm.size == size and comm.key[:1] == ("id",):
-                latest[comm.process.name, comm.device, comm.rank] = comm
+            if comm.size == size and comm.bus:
+                latest[comm.process.name, comm.bus, comm.rank] = comm
         replaced = {
             comm.process
             for comm in comms
-            if (new := latest.get((comm.process.name, comm.device, comm.rank)))
+            if (new := latest.get((comm.process.name, comm.bus, comm.rank)))
             and comm.size == size
             and new.process is not comm.process
         }

@@ -275,7 +275,8 @@ def _parse(data: bytes, encoding: str) -> Any:
 def _unpickle(data: bytes) -> Any:
     try:
         with _bounded_memory(_SPARE_BYTES + _UNPICKLED_BYTES_A_BYTE * len(data)):
-            return _NoClasses(io.BytesIO(data)).load()
+            # With a stream that it can peek into, the unpickler does not call back for each item.
+            return _NoClasses(io.BufferedReader(io.BytesIO(data), 1 << 20)).load()
     except FormatError:
         raise
     except (*MALFORMED, pickle.UnpicklingError, EOFError, MemoryError) as error:

@@ -1,7 +1,9 @@
 """Reads the JSON lines of NCCL's Inspector: finished operations, with their sizes and times."""
 
 import json
+import re
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,10 +18,13 @@ from rankwatch.server.analysis.wording import ranks_phrase
 from rankwatch.server.importers import limits
 from rankwatch.server.importers.account import ROW, Account, Calls, checked, checked_rank
 from rankwatch.server.importers.errors import MALFORMED, FormatError
+from rankwatch.server.importers.json_stream import JsonStream
 from rankwatch.server.importers.sources import Source
 from rankwatch.server.importers.spelling import op_of
 
 _NUMBER_BITS = 40
+_LIST = re.compile(r"\s*\[\s*\{")
+_RECORD_LINE = re.compile(r'"header".{0,2000}_perf"|_perf".{0,2000}"header"')
 
 Owner = tuple[str, int]  # host and pid
 
@@ -43,15 +48,18 @@ class Inspections:
 
     def read(self, source: Source) -> None:
         """Raises FormatError if no line can be used."""
-        stream, decoder = source.text(), json.JSONDecoder(strict=False)
+        head = source.head.decode(source.encoding, "replace")
+        is_reformatted = _LIST.match(head) or not _RECORD_LINE.search(head)
         good = bad = 0
-        while line := stream.readline(limits.MAX_LINE_CHARS):
-            if (start := line.find('{"')) >= 0 or (start := line.find("{")) >= 0:
+        try:
+            for record in JsonStream(source.text()).values() if is_reformatted else _lines(source):
                 try:
-                    self._add(decoder.raw_decode(line, start)[0])
+                    self._add(record)
                     good += 1
                 except MALFORMED:
                     bad += 1
+        except FormatError as error:
+            source.report.complain(str(error))
         if not good:
             raise FormatError("none of its lines is a whole Inspector record")
         if bad:
@@ -140,6 +148,17 @@ class Inspections:
                 for each in messages["call"].tolist()
             ]
             account.add_ended(rank, group, messages, is_aligned=False)
+
+
+def _lines(source: Source) -> Iterator[Any]:
+    """Each line's record, or None if it is damaged."""
+    stream, decoder = source.text(), json.JSONDecoder(strict=False)
+    while line := stream.readline(limits.MAX_LINE_CHARS):
+        if (start := line.find('{"')) >= 0 or (start := line.find("{")) >= 0:
+            try:
+                yield decoder.raw_decode(line, start)[0]
+            except (ValueError, RecursionError):
+                yield None
 
 
 def _line_up(op: Column, number: Column, end_us: Column) -> tuple[Column, Column, Column]:

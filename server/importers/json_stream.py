@@ -8,7 +8,7 @@ from typing import IO, Any
 from rankwatch.server.importers import limits
 from rankwatch.server.importers.errors import FormatError
 
-_SEPARATORS = re.compile(r"[\s,:]*")
+_CONTENT = re.compile(r"[^\s,:]")
 _READ_CHARS = 1 << 20
 _LONGEST_TOKEN_CHARS = 1 << 16
 
@@ -35,6 +35,14 @@ class JsonStream:
             else:
                 yield key, self._value()
 
+    def values(self) -> Iterator[Any]:
+        """The items of a list, or documents that follow one another."""
+        if self._peek() == "[":
+            yield from (value for _, value in self._items(""))
+            return
+        while self._skip_separators():
+            yield self._value()
+
     def _items(self, key: str) -> Iterator[tuple[str, Any]]:
         self._position += 1
         while self._peek() != "]":
@@ -49,13 +57,19 @@ class JsonStream:
         self._text, self._position = kept + more, 0
         return bool(more)
 
-    def _peek(self) -> str:
-        while True:
-            self._position = _SEPARATORS.match(self._text, self._position).end()  # type: ignore[union-attr]
-            if self._position < len(self._text):
-                return self._text[self._position]
+    def _skip_separators(self) -> bool:
+        """Whether anything follows them."""
+        while (found := _CONTENT.search(self._text, self._position)) is None:
+            self._position = len(self._text)
             if not self._fill():
-                raise FormatError("its JSON is cut short")
+                return False
+        self._position = found.start()
+        return True
+
+    def _peek(self) -> str:
+        if not self._skip_separators():
+            raise FormatError("its JSON is cut short")
+        return self._text[self._position]
 
     def _value(self) -> Any:
         self._peek()

@@ -38,7 +38,7 @@ class Logs:
         """Whether any line meant something."""
         nccl, clock, found = self.nccl, Clock(source.modified_us), False
         self.torch.begin_file(named_rank(source.report.path))
-        damaged = nccl.damaged_lines
+        damaged = nccl.damaged_lines + self.paddle.damaged_lines
         text = ""
         for text in _pieces(source.text()):
             # Most of a large log is of one kind, and searching it whole is far quicker.
@@ -53,7 +53,7 @@ class Logs:
                 if words and any(word in line for word in words):
                     found |= self._read_other(line, clock)
         nccl.has_stamps |= clock.has_stamps
-        if damaged := nccl.damaged_lines - damaged:
+        if damaged := nccl.damaged_lines + self.paddle.damaged_lines - damaged:
             source.report.complain(f"{damaged:,} of its lines on collectives are damaged")
         if found and text.strip():
             source.report.complain("it ends inside a line, so it may be cut short")

@@ -23,7 +23,7 @@ _LIFE = re.compile(
     r"comm (0x[0-9a-f]{1,16}) rank (\d{1,6}) nranks (\d{1,6}) cudaDev (\d{1,4})(.{0,200}?)"
     r"- (Init START|Init COMPLETE|Destroy COMPLETE|Abort COMPLETE)"
 )
-_DETAIL = re.compile(r"(commId|parent|splitCount|childCount|color) (\S+)")
+_DETAIL = re.compile(r"(busId|commId|parent|splitCount|childCount|color) (\S+)")
 _TIMINGS = re.compile(
     r"Init timings.{0,60}? rank (\d{1,6}) nranks (\d{1,6}) total (\d{1,6}\.\d+) \((.{0,300}?)\)"
 )
@@ -75,6 +75,7 @@ class Comm:
     device: int
     rank: int | None = None  # unknown if the log lacks its first lines
     key: tuple[object, ...] = ()  # equal on all its members
+    bus: str = ""  # names the device, whichever ones the process can see
     started_us: int = 0
     ready_us: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
@@ -217,7 +218,8 @@ class NcclLog:
         if comm.rank is None:
             comm.rank, comm.size, comm.device = int(rank), int(size), int(device)
             comm.is_intact = what.startswith("Init")
-            comm.key = _key_of(comm, dict(_DETAIL.findall(details)))
+            named = dict(_DETAIL.findall(details))
+            comm.key, comm.bus = _key_of(comm, named), named.get("busId", "")
             comm.started_us = at_us
             process.made.append(comm)
         if what == "Init COMPLETE":

@@ -22,6 +22,7 @@ _LISTED = re.compile(
     r"\[(?P<ranks>[0-9~#, ]{1,100000})\] (?:(?P<joined>joined but do not finish)|finished) "
     r"collective seq: (?P<seq>\d{1,14})"
 )
+_RANK = re.compile(r"global_rank:(\d{1,6}),")
 _KEY = re.compile(r"nccl_ids/(\d+)/(?:0|(\d{1,6})->(\d{1,6}))")
 _RUN = re.compile(r"(\d{1,6})(?:~(\d{1,6}))?")
 _LISTED_KEY = "nccl_ids/0/0"
@@ -41,10 +42,18 @@ class _Task:
 class PaddleLog:
     def __init__(self) -> None:
         self._tasks: dict[tuple[str, int, int], _Task] = {}  # by key, rank and number
+        self.damaged_lines = 0
+        self._ranks_of_damaged: set[int | None] = set()
 
     def read_line(self, line: str, clock: Clock) -> bool:
         position = 0
-        for match in _TASK.finditer(line):
+        matches = list(_TASK.finditer(line))
+        if "global_rank:" in line[matches[-1].end() if matches else 0 :] or (
+            "group_ranks:" in line and not matches
+        ):
+            self.damaged_lines += 1
+            self._ranks_of_damaged.add(int(m[1]) if (m := _RANK.search(line)) else None)
+        for match in matches:
             before, position = line[position : match.start()], match.end()
             state = State.STARTED if match["started"] == "1" else State.ENQUEUED
             if match["completed"] == "1" or "Finish timeout task" in before:
@@ -80,7 +89,11 @@ class PaddleLog:
             account.testimony[rank] = Testimony.WHOLE
         for key, by_rank in by_key.items():
             _add_group(account, key, by_rank)
-        account.is_stuck = True  # a task is logged only after a whole timeout
+        # A task is logged only after a whole timeout. But a lost line must not look like absence.
+        account.is_stuck = None not in self._ranks_of_damaged
+        for damaged in self._ranks_of_damaged:
+            if damaged is not None and damaged < account.world_size:
+                account.testimony.setdefault(damaged, Testimony.WAITING)
         if quiet := sorted(set(range(account.world_size)) - account.testimony.keys()):
             account.notes.append(f"The logs have no trace line of {ranks_phrase(quiet)}.")
         account.notes.append(

@@ -19,7 +19,7 @@ from rankwatch.server.importers.account import ROW, Account, Calls, checked, che
 from rankwatch.server.importers.errors import MALFORMED, FormatError, UnusableError
 from rankwatch.server.importers.json_stream import JsonStream
 from rankwatch.server.importers.numbering import named_rank
-from rankwatch.server.importers.sources import Source
+from rankwatch.server.importers.sources import FileReport, Source
 from rankwatch.server.importers.spelling import dtype_of, op_of
 
 _KERNEL = re.compile(r"nccl(?:Dev|Symk?Dev)?Kernel_?([A-Za-z]*)")
@@ -113,14 +113,17 @@ class Traces:
         if not trace.kernels and not trace.annotations:
             raise FormatError("this profiler trace has no communication in it")
         try:
-            self._add(trace)
+            self._add(trace, report)
         except FormatError:
             raise
         except MALFORMED as error:
             raise FormatError(f"it is not laid out as a profiler trace is ({error})") from None
 
-    def _add(self, trace: _Trace) -> None:
+    def _add(self, trace: _Trace, report: FileReport) -> None:
         named = trace.info.get("rank", named_rank(trace.path))
+        if named is None and not self._ranks:
+            named = 0
+            report.complain("neither its content nor its name gives its rank, so 0 is assumed")
         if named is None:
             raise FormatError(
                 "neither its content nor its name gives its rank; name it rank_3.json"
@@ -215,7 +218,7 @@ class Traces:
         )
         if absent := sorted(set(range(account.world_size)) - self._ranks.keys()):
             account.notes.append(
-                f"{len(absent):,} of {account.world_size:,} ranks have no trace "
+                f"There is no trace of {len(absent):,} of the {account.world_size:,} ranks "
                 f"({ranks_phrase(absent)}), which is no sign of a hang."
             )
         if not all(compared):

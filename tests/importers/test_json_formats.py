@@ -127,3 +127,11 @@ def test_each_kind_of_collective_has_its_own_count(judge):
     ]
     health = judge({"a.log": text(lines)})
     assert (verdict(health), health["events"]) == ([], 16)
+
+
+@pytest.mark.parametrize(
+    "layout", [json.dumps, lambda records: text(json.dumps(each, indent=2) for each in records)]
+)
+def test_inspector_records_may_have_been_reformatted(judge, layout):
+    records = [json.loads(inspected(rank, 0, 900)) for rank in RANKS]
+    assert judge({"a.json": layout(records)})["events"] == 4

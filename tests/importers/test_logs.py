@@ -203,3 +203,15 @@ def test_a_rank_whose_timeout_is_wrapped_is_not_taken_for_absent(judge, width):
 
 def test_numbers_too_far_apart_to_be_of_one_group_blame_nobody(judge):
     assert verdict(judge(nccl_job(0) + timeouts((0, 1, 3), seq=5000) + timeout(2))) == []
+
+
+def test_a_damaged_paddle_line_does_not_make_its_rank_absent(judge):
+    health = judge([paddle_task(0, HANGING)[:-30], *(paddle_task(r, HANGING) for r in (1, 3))])
+    assert verdict(health) == [("stall", [2])]
+    assert "1 of its lines on collectives are damaged" in health["note"]
+
+
+def test_of_several_runs_in_one_log_the_last_is_read(judge):
+    first = [line.replace(":10", ":50").replace("0xfeed", "0x1") for line in nccl_job(5)]
+    health = judge([*first, *nccl_job(2), *map(nccl_end, RANKS)])
+    assert (health["status"], health["events"]) == ("finished", 8)

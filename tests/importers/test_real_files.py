@@ -91,4 +91,4 @@ def test_the_traces_give_every_kernel(server):
 
     upload(server, "real-two", "profiler-traces/two_of_128")
     assert Counter(each["rank"] for each in server.events("real-two")) == {0: 10, 1: 10}
-    assert "126 of 128 ranks have no trace" in server.health("real-two")["note"]
+    assert "no trace of 126 of the 128 ranks" in server.health("real-two")["note"]
