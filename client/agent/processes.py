@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankwatch.client.agent.pidfd import open_pidfd
 from rankwatch.protocol.vocabulary import Activity
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -94,8 +95,7 @@ class WatchedProcess:
             if started_us <= known_alive_us + 1_000_000:  # else the pid has been used again
                 self.parent, self._start_ticks = stat.parent, stat.start_ticks
                 self.started_us = max(1, min(started_us, known_alive_us))
-                with contextlib.suppress(AttributeError, OSError):
-                    self.exit_descriptor = self.exit_descriptor or os.pidfd_open(pid)
+                self.exit_descriptor = self.exit_descriptor or open_pidfd(pid)
         self.check_exit()
 
     def check_exit(self) -> bool:

@@ -6,6 +6,8 @@ import signal
 import sys
 import threading
 
+from rankwatch.client.agent.pidfd import open_pidfd
+
 _SCAN_PERIOD_S = 0.01
 
 
@@ -15,9 +17,9 @@ def _hold_ranks(folder: str, early_descriptors: dict[int, int], loaded: threadin
         with contextlib.suppress(OSError):
             for name in os.listdir(folder):
                 pid = name.partition("-")[0]
-                if pid.isdecimal() and int(pid) not in early_descriptors:
-                    with contextlib.suppress(AttributeError, OSError):
-                        early_descriptors[int(pid)] = os.pidfd_open(int(pid))
+                is_new = pid.isdecimal() and int(pid) not in early_descriptors
+                if is_new and (descriptor := open_pidfd(int(pid))) is not None:
+                    early_descriptors[int(pid)] = descriptor
         loaded.wait(_SCAN_PERIOD_S)
 
 

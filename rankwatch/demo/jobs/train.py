@@ -92,6 +92,7 @@ def joined_inputs(rank: int) -> None:
     model = DistributedDataParallel(network())
     with model.join():
         fit(model, batches(10 + 40 * rank))
+    del model  # PyTorch can deadlock on the GIL when a DDP model outlives its Gloo group
     dist.destroy_process_group()
 
 
@@ -100,6 +101,7 @@ def compression_hook(rank: int) -> None:
     model = DistributedDataParallel(network())
     model.register_comm_hook(None, fp16_compress_hook)
     fit(model, batches(80))
+    del model
     dist.barrier()
     dist.destroy_process_group()
 

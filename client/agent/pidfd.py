@@ -1,0 +1,12 @@
+"""Descriptors of processes, which outlast them."""
+
+import ctypes
+
+_SYS_PIDFD_OPEN = 434
+_libc = ctypes.CDLL(None)
+
+
+def open_pidfd(pid: int) -> int | None:
+    """None if the process is gone or the kernel too old. Conda's Python lacks `os.pidfd_open`."""
+    descriptor: int = _libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
+    return descriptor if descriptor >= 0 else None
