@@ -13,11 +13,13 @@ from rankwatch.server import clock
 from rankwatch.server.analysis import Limits, Verdict
 from rankwatch.server.background import OpenTally
 from rankwatch.server.hearing import Hearing
+from rankwatch.server.pacing import HUGE_WORLD
 from rankwatch.server.store import ConflictError, Job, Store, SupersededError, UnavailableError
 from rankwatch.server.watch import GIVE_UP_US, Watch
 
 _PERIOD_S = 0.25
 _AFTER_A_STEP_US = 5_000_000  # time for each host to report twice, which corrects its offset
+_HESITATION_US = 2_000_000
 _LIVE_US = 10_000_000
 _RETRY_US = 2_000_000
 
@@ -36,6 +38,7 @@ class Monitor:
         self._paused_until_us: int | None = 0  # None until the next round has read the clock
         self._watches: dict[int, Watch] = {}
         self._failed_us: dict[int, int] = {}
+        self._tried_huge_us = 0
         self._database_is_away = False
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rankwatch-monitor", daemon=True)
@@ -95,7 +98,7 @@ class Monitor:
         with self._store.reading() as reader:
             jobs = reader.unsettled_jobs()
         self.has_live_jobs = any(now_us - job.updated_us < _LIVE_US for job in jobs)
-        held = self._store.claims.hold({job.id for job in jobs})
+        held = self._hold(jobs, now_us)
         terms = {job.id: job.term for job in jobs if job.id in held}
         self._watches = {
             key: watch for key, watch in self._watches.items() if terms.get(key) == watch.term
@@ -103,6 +106,16 @@ class Monitor:
         self._failed_us = {key: each for key, each in self._failed_us.items() if key in held}
         self._store.handoff.keep_only(held)
         return [job for job in jobs if job.id in held]
+
+    def _hold(self, jobs: list[Job], now_us: int) -> set[int]:
+        """A server that has a huge job is slow to take another, so that a free replica gets it."""
+        claims = self._store.claims
+        huge = {job.id for job in jobs if job.world_size >= HUGE_WORLD}
+        held = claims.hold({job.id for job in jobs} - (huge - claims.held))
+        if huge.isdisjoint(held) or abs(now_us - self._tried_huge_us) >= _HESITATION_US:
+            self._tried_huge_us = now_us
+            claims.take_one(sorted(huge - held))
+        return claims.held
 
     def _notice_step(self) -> bool:
         """Times from before and after a step of our clock cannot be compared."""

@@ -113,12 +113,22 @@ class Claims:
         except UnavailableError:
             self.close()
             raise
+        return self.held
+
+    @property
+    def held(self) -> set[int]:
         return set(self._held)
+
+    def take_one(self, job_ids: Sequence[int]) -> None:
+        """Also hold the first of these jobs that nobody holds."""
+        for job_id in job_ids:
+            if job_id in self.hold(self._held | {job_id}):
+                return
 
     def renew(self) -> None:
         """Call this or `hold` at least every few seconds, or the locks lapse."""
         if time.monotonic() - self._renewed_s >= _RENEW_S:
-            self.hold(set(self._held))
+            self.hold(self.held)
 
     def begin_term(self, job_id: int) -> Job:
         """Shut out the job's earlier monitors. Raises SupersededError if it has been deleted."""

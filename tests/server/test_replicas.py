@@ -7,7 +7,9 @@ from contextlib import closing
 import pytest
 import sqlalchemy as sa
 
-from rankwatch.server.analysis import Verdict
+from rankwatch.server.analysis import Limits, Verdict
+from rankwatch.server.hearing import Hearing
+from rankwatch.server.monitor import Monitor
 from rankwatch.server.store import Store, SupersededError
 from rankwatch.server.store.claims import hold_term
 from rankwatch.server.store.schema import notices
@@ -76,6 +78,19 @@ def test_one_server_at_a_time_holds_a_job(store, location):
         assert other.claims.hold({1, 2}) == set()
         store.claims.close()
         wait_until(lambda: other.claims.hold({1, 2}) == {1, 2})
+
+
+def test_huge_jobs_spread_over_the_replicas(postgres):
+    location = postgres.new_database()
+    with closing(Store.open(location)) as one, closing(Store.open(location)) as other:
+        for world_size in (8192, 8192, 8192, 2):
+            now_us = deliver(one, Host(world_size=world_size).batch()).offset_us + monotonic_us()
+        monitors = [Monitor(store, Limits(), Hearing()) for store in (one, other)]
+        for monitor in monitors * 2:
+            monitor.tick(now_us)
+        assert (one.claims.held, other.claims.held) == ({1, 4}, {2})
+        monitors[1].tick(now_us + 2_000_000)
+        assert other.claims.held == {2, 3}
 
 
 def test_a_monitor_that_was_replaced_can_write_nothing(store):

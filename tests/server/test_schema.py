@@ -1,6 +1,8 @@
+import gzip
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -11,6 +13,8 @@ from rankwatch.server.store import OpenError, Store
 from rankwatch.server.store.database import Database
 from rankwatch.server.store.schema import metadata
 from rankwatch.server.store.upgrade import VERSION_TABLE
+from tests.support.batches import Host, event
+from tests.support.server import ServerProcess
 
 
 def run_sql(location, statement):
@@ -99,3 +103,23 @@ def test_a_bad_url_gives_one_line_without_its_password(postgres, template):
         Store.open(template.format(port=postgres.port))
     assert "hunter2" not in str(caught.value)
     assert "\n" not in str(caught.value)
+
+
+def test_a_database_of_version_1_opens_and_takes_more(tmp_path):
+    """It holds a simulated job of 16 ranks, in whose third step rank 5 stalled. Never remake it."""
+    path = tmp_path / "old.db"
+    path.write_bytes(gzip.decompress((Path(__file__).parent / "schema-1.sqlite.gz").read_bytes()))
+    with closing(Store.open(str(path))) as store, store.database.reading() as connection:
+        options = {"version_table": VERSION_TABLE}
+        assert compare_metadata(MigrationContext.configure(connection, opts=options), metadata) == []
+    forever = ("--keep-events", "36500", "--keep-jobs", "36500")
+    with ServerProcess(tmp_path, "--db", path, *forever) as server:
+        health = server.health("old")
+        (finding,) = health["findings"]
+        assert (health["status"], finding["kind"], finding["culprits"]) == ("failed", "stall", [5])
+        events = server.events("old", rank=5, group="0", op="all_reduce")
+        assert [(each["seq"], each["site"]) for each in events] == [
+            (seq, "train.py:71 in step") for seq in (1, 2)
+        ]
+        assert server.get("/api/v1/jobs/old/performance")["operations"]
+        assert Host("old").send(server, [event(0, 1)])["attempt"] == 2
