@@ -159,6 +159,7 @@ class TimelineReader:
     def _grid_from_rollups(self) -> Grid:
         start_us, end_us = self._lived_window()
         level = self._survey.level_for(start_us, (end_us - start_us) / (MAX_BINS - 1))
+        level = max(level, levels.finest_level(self._job.world_size))
         bin_us = levels.bin_us(level)
         first, last = start_us // bin_us, (end_us - 1) // bin_us
         if last - first >= MAX_BINS:

@@ -103,30 +103,38 @@ def cover_us(column: Column, columns: int, starts: Column, ends: Column, bin_us:
     return covered.reshape(bins, columns)
 
 
-def paint(series: Column, since_us: Column, met_us: Column, end_us: Column) -> Iterator[Cells]:
-    """The cells of events that waited from `since_us` to `met_us`, and end in one tile."""
+def paint(
+    level: int, series: Column, end_us: Column, waiting_us: Column, transfer_us: Column
+) -> Iterator[Cells]:
+    """The cells, of this level or coarser, of events that end in one tile."""
+    bin_us = levels.bin_us(level)
     firsts, column = distinct(series)
-    edges_us = (since_us, met_us, end_us)
-    long = end_us - since_us > _FEWEST_COARSE_BINS * levels.bin_us(1)
-    if long.any():
-        since_us, met_us = (np.where(long, end_us, each) for each in (since_us, met_us))
-        rows = np.flatnonzero(long)
-        for phase in (0, 1):
-            starts_us, ends_us = (each.take(rows) for each in edges_us[phase : phase + 2])
-            yield from _paint_long(series.take(rows), phase, starts_us, ends_us)
-    bin_us = levels.bin_us(0)
-    first_bin = int(since_us.min()) // bin_us
-    since_us, met_us, end_us = (each - first_bin * bin_us for each in (since_us, met_us, end_us))
-    shares = np.zeros((int(end_us.max()) // bin_us + 1, 2, len(firsts)), np.float32)
-    for phase, (starts_us, ends_us) in enumerate(((since_us, met_us), (met_us, end_us))):
-        covered_us = cover_us(column, len(firsts), starts_us, ends_us, bin_us)
-        shares[: len(covered_us), phase] = covered_us / bin_us
-    yield Cells(0, first_bin, series.take(firsts), shares)
+    cell = end_us // bin_us
+    crossing = np.flatnonzero(end_us - cell * bin_us < waiting_us + transfer_us)
+    first_bin = int(cell.min())
+    bins = int(cell.max()) - first_bin + 1
+    cell -= first_bin
+    cell *= len(firsts)
+    cell += column
+    cell[crossing] = size = bins * len(firsts)  # nearly all lie in one bin; the rest come below
+    shares = np.empty((bins, 2, len(firsts)), np.float32)
+    for phase, length_us in enumerate((waiting_us, transfer_us)):
+        shares[:, phase] = np.bincount(cell, length_us, size + 1)[:size].reshape(bins, -1)
+    shares /= bin_us
+    yield Cells(level, first_bin, series.take(firsts), shares)
+    if len(crossing):
+        ends_us = end_us.take(crossing)
+        met_us = ends_us - transfer_us.take(crossing)
+        starts_us = np.append(met_us - waiting_us.take(crossing), met_us)
+        phased = np.append(2 * series.take(crossing), 2 * series.take(crossing) + 1)
+        yield from _paint_across(level, phased, starts_us, np.append(met_us, ends_us))
 
 
-def _paint_long(series: Column, phase: int, starts_us: Column, ends_us: Column) -> Iterator[Cells]:
+def _paint_across(
+    finest: int, phased: Column, starts_us: Column, ends_us: Column
+) -> Iterator[Cells]:
     """Only an interval's ends go to fine bins, so an hour's hang takes a few dozen cells."""
-    for level in range(levels.LEVELS):
+    for level in range(finest, levels.LEVELS):
         coarse_us = levels.bin_us(level + 1)
         inner_starts_us = -(-starts_us // coarse_us) * coarse_us
         inner_ends_us = ends_us // coarse_us * coarse_us
@@ -134,26 +142,24 @@ def _paint_long(series: Column, phase: int, starts_us: Column, ends_us: Column) 
         goes_on &= level < levels.LEVELS - 1
         yield from _paint_level(
             level,
-            np.append(series, series[goes_on]),
-            phase,
+            np.append(phased, phased[goes_on]),
             np.append(starts_us, inner_ends_us[goes_on]),
             np.append(np.where(goes_on, inner_starts_us, ends_us), ends_us[goes_on]),
         )
         if not goes_on.any():
             return
-        series, starts_us, ends_us = (e[goes_on] for e in (series, inner_starts_us, inner_ends_us))
+        phased, starts_us, ends_us = (e[goes_on] for e in (phased, inner_starts_us, inner_ends_us))
 
 
-def _paint_level(
-    level: int, series: Column, phase: int, starts_us: Column, ends_us: Column
-) -> Iterator[Cells]:
+def _paint_level(level: int, phased: Column, starts_us: Column, ends_us: Column) -> Iterator[Cells]:
+    """`phased` is twice the series, plus 1 for transfer."""
     bin_us = levels.bin_us(level)
-    series, starts_us, ends_us = (e[starts_us < ends_us] for e in (series, starts_us, ends_us))
+    phased, starts_us, ends_us = (e[starts_us < ends_us] for e in (phased, starts_us, ends_us))
     for _, rows in levels.by_tile(ends_us, level):
-        firsts, column = distinct(series[rows])
+        series = phased[rows] >> 1
+        firsts, column = distinct(series)
+        column += (phased[rows] & 1) * len(firsts)
         first_bin = int(starts_us[rows].min()) // bin_us
         starts, ends = (each[rows] - first_bin * bin_us for each in (starts_us, ends_us))
-        covered_us = cover_us(column, len(firsts), starts, ends, bin_us)
-        shares = np.zeros((len(covered_us), 2, len(firsts)), np.float32)
-        shares[:, phase] = covered_us / bin_us
-        yield Cells(level, first_bin, series[rows].take(firsts), shares)
+        shares = cover_us(column, 2 * len(firsts), starts, ends, bin_us).astype(np.float32) / bin_us
+        yield Cells(level, first_bin, series.take(firsts), shares.reshape(-1, 2, len(firsts)))

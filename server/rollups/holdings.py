@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rankwatch.protocol.batch import decode_state
 from rankwatch.protocol.tables import BACKLOG, Column, Table, concatenate
 from rankwatch.protocol.vocabulary import Held
+from rankwatch.server.decoding import states_of
 from rankwatch.server.rollups.packing import pack, unpack
 from rankwatch.server.store import Job, Reader, Stream
 
@@ -22,7 +22,7 @@ def counts_of(backlog: Table, world_size: int) -> Column:
 
 
 def sample(streams: Sequence[Stream], world_size: int) -> bytes:
-    backlog = concatenate([decode_state(stream.state).backlog for stream in streams], BACKLOG)
+    backlog = concatenate([state.backlog for state in states_of(streams)], BACKLOG)
     return pack(counts_of(backlog, world_size))
 
 

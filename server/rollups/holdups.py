@@ -49,6 +49,15 @@ class Holdups:
     def __len__(self) -> int:
         return len(self.rank)
 
+    def shrink(self) -> None:
+        """Halve its memory, for the seconds in which it waits to be counted."""
+        del self.rows
+        self.call, self.rank = self.call.astype(np.int32), self.rank.astype(np.int32)
+        self.meetings.of_event = self.meetings.of_event.astype(np.int32)
+        if max(self.duration_us.max(), self.held_us.max()) < 1 << 31:
+            self.duration_us = self.duration_us.astype(np.int32)
+            self.held_us = self.held_us.astype(np.int32)
+
     def least_us(self) -> Column:
         """Each event's transfer time, whether or not it held the rank up."""
         return self.meetings.least_us.take(self.meetings.of_event)

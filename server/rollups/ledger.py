@@ -34,6 +34,7 @@ class Ledger:
         self.counted = 0
         self.waiting_events = 0
         self.until_us = 0  # the latest end that is counted
+        self._finest = levels.finest_level(world_size)
         self._coverage = Coverage(world_size)
         self._step_timer = StepTimer()
         self._waiting: deque[_Batch] = deque()
@@ -54,6 +55,8 @@ class Ledger:
             spans_of(marks.compress((op == Op.SPAN) & (length_us >= SHORTEST_SPAN_US))),
             _pipeline_totals(marks.compress(of_pipeline)),
         )
+        if batch.holdups:
+            batch.holdups.shrink()
         self._waiting.append(batch)
         self.added += 1
         self.waiting_events += len(batch.holdups or ())
@@ -119,16 +122,19 @@ class Ledger:
             self._parts[0, tile].transfers.append(transfers)
 
     def _count_holdups(self, holdups: Holdups, members: Column) -> None:
+        holdups.meetings.of_event = holdups.meetings.of_event.astype(
+            np.int64
+        )  # once, not by each use
         calls, moving_us = holdups.calls, holdups.least_us()
         late_us = holdups.meetings.lateness_us(calls, holdups.duration_us)
         kinds = kinds_of(calls["group"], calls["op"])
         for tile, rows in levels.by_tile(holdups.end_us, 0):
-            call, rank, end_us = holdups.call[rows], holdups.rank[rows], holdups.end_us[rows]
-            held_us = holdups.held_us[rows]
+            call, rank = (each[rows].astype(np.int64) for each in (holdups.call, holdups.rank))
+            end_us, held_us = holdups.end_us[rows], holdups.held_us[rows]
             transfer_us = np.minimum(held_us, moving_us[rows])
             waiting_us, since_us = held_us - transfer_us, end_us - held_us
             series = kinds.take(call) | rank << RANK_SHIFT
-            for cells in paint(series, since_us, end_us - transfer_us, end_us):
+            for cells in paint(self._finest, series, end_us, waiting_us, transfer_us):
                 for own_tile, piece in cells.by_tile():
                     self._parts[cells.level, own_tile].cells.append(piece)
             firsts = run_starts(rank)

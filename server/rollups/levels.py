@@ -9,6 +9,7 @@ from rankwatch.protocol.tables import Column
 LEVELS = 10  # bins of 250 ms to 18 hours
 RATIO = 4
 TILE_BINS = 32
+_MOST_FINE_RANKS = 2048
 LONGEST_US = 30 * 86_400_000_000  # an event is counted for at most this long
 
 
@@ -18,6 +19,11 @@ def bin_us(level: int) -> int:
 
 def tile_us(level: int) -> int:
     return TILE_BINS * bin_us(level)
+
+
+def finest_level(world_size: int) -> int:
+    """That of a job's finest cells. In a very large job, level 0 would cost too much."""
+    return int(world_size > _MOST_FINE_RANKS)
 
 
 def level_for(least_bin_us: float) -> int:

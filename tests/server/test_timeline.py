@@ -5,6 +5,7 @@ from rankwatch.protocol.facts import Group, Site
 from rankwatch.protocol.vocabulary import Flag, Op, State
 from rankwatch.server.analysis import Finding, Record, Verdict
 from rankwatch.server.api import peers, timeline
+from rankwatch.server.rollups import levels
 from tests.support.batches import SITE, event, open_event
 from tests.support.history import SECOND_US, Run, meeting, steady
 
@@ -95,6 +96,8 @@ def test_over_5000_spans_become_a_heatmap(api, count):
 
 
 def test_the_heatmap_equals_a_count_of_busy_milliseconds_at_every_scale(each_api, monkeypatch):
+    if as_if_large := not each_api.store.database.is_sqlite:
+        monkeypatch.setattr(levels, "_MOST_FINE_RANKS", 2)
     random = np.random.default_rng(0)
     ranks, length_ms = 4, 600_000
     busy = np.zeros((2, ranks, 2 * length_ms))  # in communication, and waiting
@@ -121,7 +124,7 @@ def test_the_heatmap_equals_a_count_of_busy_milliseconds_at_every_scale(each_api
         actual = [heatmap["share"], heatmap["waiting"]]
         np.testing.assert_allclose(actual, expected.mean(axis=3), atol=0.015)
         widths.add(bin_ms)
-    assert widths == {250, 1000, 4000}
+    assert widths == {1000 if as_if_large else 250, 1000, 4000}
 
 
 def test_filters_narrow_the_heatmap_and_overlaps_count_once(api, monkeypatch):
