@@ -19,6 +19,7 @@ import {
 import { useState } from "../vendor/hooks.js";
 import { toneOf } from "../verdict/answers.js";
 import { NoJobs } from "./empty.js";
+import { isUrgent, Urgent } from "./urgent.js";
 
 /** @import { Job } from "../types.js" */
 /** @typedef {{jobs: Job[], total: number, filtered: boolean, nowS: number}} Listing */
@@ -80,6 +81,7 @@ export function JobsPage({ query }) {
 
   const progress = html`<${Progress} ...${{ data, failure }} what="the jobs" />`;
   if (data?.total === 0 && !data.filtered) return html`${progress}<${NoJobs} />`;
+  const urgent = data && !data.filtered && data.jobs.find(isUrgent);
   const atLeast = data && data.total > data.jobs.length && troubled === data.jobs.length;
   return html`
     <div class="title">
@@ -96,6 +98,7 @@ export function JobsPage({ query }) {
       </div>
     </div>
     ${progress}
+    ${urgent && html`<${Urgent} key="${urgent.attempt} ${urgent.job}" job=${urgent} />`}
     ${
       data &&
       html`<section class="card jobs">

@@ -2,7 +2,7 @@
 
 import { axis, timeTicks } from "../plot.js";
 import { colourOf, fadedColourOf } from "../theme.js";
-import { culpritRows, lane, rankTicks, rowLabels } from "./labels.js";
+import { barLabels, culpritRows, lane, rankTicks, rowLabels } from "./labels.js";
 import { LANE_PX, MARGIN, usPerPx } from "./scene.js";
 import { isSelected } from "./selection.js";
 import { isMark, MAIN_BAND } from "./spans.js";
@@ -109,6 +109,7 @@ export function buildFigure(scene, originUs, widthPx) {
       ...marks.traces,
       ...scene.pieces.map(lookTrace),
       outline,
+      barLabels(scene, xOf, pixelUs),
     ],
     layout: {
       margin: { ...MARGIN, autoexpand: false },

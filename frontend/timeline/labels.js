@@ -5,7 +5,7 @@ import { escapeLabel } from "../plot.js";
 import { colourOf } from "../theme.js";
 import { toneOf } from "../verdict/answers.js";
 import { LANE_PX } from "./scene.js";
-import { blocking, LOOKS } from "./spans.js";
+import { blocking, isMark, LOOKS } from "./spans.js";
 
 /** @import { Finding } from "../types.js" */
 /** @import { Scene } from "./scene.js" */
@@ -15,6 +15,7 @@ const MAX_CULPRITS = 64;
 const MAX_FLAGS = 24;
 const STEP_LABEL_PX = 76;
 const CHARACTER_PX = 7;
+const MIN_WRITTEN_ROW_PX = 26;
 
 /** The rows of culprits, with their findings. @param {Scene} scene @returns {Map<number, Finding>} */
 export function culpritRows({ findings, rowOf, rowCount }) {
@@ -92,6 +93,43 @@ export function rowLabels(scene) {
   return [...texts].map(([row, text]) =>
     label(text, culprits.has(row) ? "--bad" : "--text", { ...end, y: row + 0.07 }),
   );
+}
+
+/**
+ * The names of the operations and spans that are long enough to hold them.
+ * @param {Scene} scene @param {(us: number) => number} xOf @param {number} pixelUs
+ */
+export function barLabels({ pieces, rowPx, stretch }, xOf, pixelUs) {
+  /** @type {{row: number, atUs: number, halfUs: number, text: string, colour: string}[]} */
+  const written = [];
+  /** What is drawn on top is labelled first. @type {import("./scene.js").Piece[]} */
+  const above = [];
+  for (const [look, own] of rowPx < MIN_WRITTEN_ROW_PX ? [] : pieces.toReversed()) {
+    for (const piece of look.hatch || look === LOOKS.waiting ? [] : own) {
+      const { span, row } = piece;
+      const text = isMark(span) ? (span.op !== "pipeline" && span.site) || "" : nameCall(span);
+      const fromUs = Math.max(piece.startUs, stretch.startUs);
+      const toUs = Math.min(piece.endUs, stretch.endUs);
+      const [atUs, halfUs] = [(fromUs + toUs) / 2, (text.length * CHARACTER_PX * pixelUs) / 2];
+      if (!text || toUs - fromUs < 2 * halfUs) continue;
+      const covered =
+        above.some(
+          (one) => one.row === row && one.startUs < atUs + halfUs && one.endUs > atUs - halfUs,
+        ) ||
+        written.some((one) => one.row === row && Math.abs(one.atUs - atUs) < one.halfUs + halfUs);
+      if (!covered)
+        written.push({ row, atUs, halfUs, text, colour: isMark(span) ? "--muted" : "--card" });
+    }
+    above.push(...own.filter(({ span }) => !isMark(span)));
+  }
+  return {
+    name: "names",
+    mode: "text",
+    x: written.map(({ atUs }) => xOf(atUs)),
+    y: written.map(({ row }) => row + 0.07),
+    text: written.map(({ text }) => escapeLabel(text)),
+    textfont: { size: 11, color: written.map(({ colour }) => colourOf(colour)) },
+  };
 }
 
 /**

@@ -28,8 +28,8 @@ const others = (all) =>
   all.length > 1 &&
   (all.length === 2 ? `and ${all[1]}` : `and ${formatCount(all.length - 1)} more`);
 
-/** @param {Props} props */
-function Answers({ finding, hostOf }) {
+/** @param {Omit<Props, "health">} props */
+export function Answers({ finding, hostOf }) {
   const { culprits } = finding;
   const { hosts, sites, only, runsOn } = answersOf(finding, hostOf);
   const [, line, within] = /^(.*?)(?: (in .*))?$/s.exec(sites[0] ?? "") ?? [];

@@ -188,6 +188,11 @@ def test_a_stall_is_answered_without_a_click_and_then_closes(page, training):
     chart.click(page)
     expect(page.locator(".collective")).to_contain_text("Not enteredrank 2")
 
+    page.keyboard.press("g")
+    expect(page.get_by_label("Most urgent")).to_contain_text(f"{line} in load_batch")
+    page.get_by_role("link", name="See the evidence").click()
+    expect(verdict).to_be_visible()
+
     (training.folder / "stall").unlink()
     expect(verdict).to_have_count(0)
     chart.wait_for_plot(page, "!plot.data.some(trace => trace.name === 'hung')")

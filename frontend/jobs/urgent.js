@@ -1,0 +1,39 @@
+/** The verdict of the job that most needs a person, so that the first page answers with no click. */
+
+import { jobUrl } from "../address.js";
+import { getPart, nowUs, usePoll } from "../api.js";
+import { spaced } from "../format.js";
+import { html } from "../ui.js";
+import { Answers } from "../verdict/finding.js";
+
+/** @import { Health, Job } from "../types.js" */
+
+/** A job that was last heard of longer ago than this is history. */
+const RECENT_US = 12 * 3600e6;
+
+/** @param {Job} job */
+export const isUrgent = ({ status, kind, imported, updated_us }) =>
+  (status === "hung" || status === "failed") &&
+  !!kind &&
+  !imported &&
+  nowUs() - updated_us < RECENT_US;
+
+/** @param {{job: Job}} props */
+export function Urgent({ job }) {
+  const { data: health } = usePoll(
+    /** @returns {Promise<Health>} */
+    () => getPart(job, "health"),
+    [job.kind],
+    { everyMs: 2000 },
+  );
+  const finding = health?.findings.find(({ open }) => open);
+  if (!health || !finding) return null;
+  return html`<article class="card verdict bad" aria-label="Most urgent">
+    <header>
+      <span class="tag">${spaced(finding.kind)}</span>
+      <h2>${job.job} ${health.status === "hung" ? "is hung" : "has failed"}</h2>
+      <div class="tools"><a class="button" href=${jobUrl(job.job)}>See the evidence</a></div>
+    </header>
+    <${Answers} finding=${finding} hostOf=${() => null} />
+  </article>`;
+}
