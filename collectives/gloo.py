@@ -25,6 +25,7 @@ from rankwatch.protocol.vocabulary import NO_PEER, Dtype, Op, Reduction
 # Gloo's own timeout closes every connection. Ours is in the caller's wait, and breaks nothing.
 _NEVER = datetime.timedelta(days=365)
 _AT_ONCE = datetime.timedelta(milliseconds=1)
+_BRIEFLY = datetime.timedelta(milliseconds=20)  # signals and our timeout wait for this long
 _DATA_TAG = 0
 _FIRST_UNUSED_TAG = 1
 _STOP_LIMIT_S = 2.0
@@ -114,7 +115,13 @@ class GlooLink:
             lane = (transfer.op, transfer.peer) if to_peer else (Op.OTHER, NO_PEER)
             if lane not in self._waiters:
                 self._waiters[lane] = Worker("gloo")
-            self._waiters[lane].submit(functools.partial(_await, step, index, outstanding, pending))
+            follow = functools.partial(_await, step, index, outstanding, pending)
+            if pending.is_blocking and not to_peer:
+                pending.first_wait = functools.partial(
+                    _wait_briefly, step[0], follow, self._waiters[lane]
+                )
+            else:
+                self._waiters[lane].submit(follow)
 
     def close(self, timeout_s: float) -> None:
         for waiter in self._waiters.values():
@@ -175,10 +182,22 @@ class GlooLink:
             if target is not None and result is not source:
                 target.copy_(result)
 
-        return start([total], options), deliver
+        return start([total], options), None if total is source and not averages else deliver
 
     def _rows(self, tensor: Any) -> list[Any]:
         return list(tensor.view(self._size, len(tensor) // self._size).unbind())
+
+
+def _wait_briefly(work: Any, follow: Callable[[], None], waiter: Worker) -> None:
+    """Passing a small collective to another thread would take longer than the collective."""
+    try:
+        work.wait(_BRIEFLY)
+    except BaseException as error:
+        waiter.submit(follow)
+        if not isinstance(error, RuntimeError):
+            raise
+    else:
+        follow()
 
 
 def _await(step: Step, index: int, outstanding: set[int], pending: Pending) -> None:

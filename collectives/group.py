@@ -55,12 +55,16 @@ class Group:
             begun = [self._reporter.begin(call, flags) for call in plan.calls]
             operations = [operation for operation in begun if operation is not None]
             pending = Pending(what, self._reporter, operations, timeout_s, self._unfinished)
+            pending.is_blocking = not async_op
             try:
                 self.connection.link.post(plan.transfers, pending)
             except Exception as error:
                 pending.settle(error)
         if async_op:
             return Handle(pending, plan.result, deliver)
+        first_wait, pending.first_wait = pending.first_wait, None
+        if first_wait is not None:
+            first_wait()
         pending.wait(timeout_s)
         if deliver is not None:
             deliver()

@@ -29,6 +29,9 @@ class Pending:
         self.timeout_s = timeout_s
         self.error: BaseException | None = None
         self.has_timed_out = False
+        self.is_blocking = False
+        # For a blocking call, a backend may leave the first wait to the caller's thread.
+        self.first_wait: Callable[[], None] | None = None
         self.ended = threading.Event()
         self._waited_since_ns = 0
         self._unfinished = unfinished
