@@ -141,9 +141,8 @@ def delay_s(seen: Seen, cluster: Cluster, sent: Sent) -> float:
 
 def measure(plan: Plan, location: str) -> None:
     events_before, bytes_before = stored(location)
-    marks: list[
-        tuple[float, ...]
-    ] = []  # the server's CPU time, events taken and analysed, the time
+    # The server's CPU time, the events taken and analysed, and the time.
+    marks: list[tuple[float, ...]] = []
     with running_server(location) as (url, server):
         ours, theirs = multiprocessing.Pipe()
         arguments = (url, [plan.large.job, plan.small.job], theirs)

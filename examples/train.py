@@ -45,6 +45,7 @@ def main() -> None:
             if rank == 0:
                 print(f"step {step}: loss {mean_loss.item():.4f}", flush=True)
 
+    del model  # PyTorch can deadlock when a DDP model outlives its Gloo group
     dist.barrier()
     dist.destroy_process_group()
 

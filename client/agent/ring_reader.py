@@ -19,7 +19,7 @@ _RECORD, _LANE, _BACKLOG = (
     np.dtype([(name, "<" + code) for name, code in fields])
     for fields in (ring.RECORD_FIELDS, ring.LANE_FIELDS, ring.BACKLOG_FIELDS)
 )
-_LANE_KINDS = {Op.SEND: LaneKind.SEND, Op.RECV: LaneKind.RECV}
+_LANE_KINDS: dict[int, int] = {Op.SEND: LaneKind.SEND, Op.RECV: LaneKind.RECV}
 _MAX_REREADS = 5
 _RECALLED_RECORDS = 256
 
@@ -32,9 +32,10 @@ class _Conversion:
         self._nothing = np.zeros(0, target)
         moves: list[tuple[int, int]] = []
         self._times: list[str] = []
+        target_fields = dict(target.fields or {})
         for name, (kind, offset, *_) in (source.fields or {}).items():
             new_name = name[:-2] + "us" if name.endswith("_ns") else name
-            if (field := (target.fields or {}).get(new_name)) is not None:
+            if (field := target_fields.get(new_name)) is not None:
                 moves += [(offset + byte, field[1] + byte) for byte in range(kind.itemsize)]
                 self._times += [new_name] * (new_name != name)
         self._from, self._to = np.array(moves).T
@@ -188,7 +189,7 @@ class RingReader:
         valid &= (indices < head) & (indices >= oldest)
         self.lost += max(0, head - self.position) - int(valid.sum())
         self.position = max(head, self.position)
-        return records[valid]
+        return records.compress(valid)
 
     def remove(self) -> None:
         for suffix in ring.SUFFIXES:

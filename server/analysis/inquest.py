@@ -115,7 +115,7 @@ class Inquest:
         snapshot = self._snapshot
         started = snapshot.open["state"] == State.STARTED
         groups, seq = snapshot.groups, snapshot.open["seq"]
-        rows = self._collective & started
+        rows: Column = self._collective & started
         if not rows.any():
             return rows
         group = groups.slot_group[snapshot.open_slot]

@@ -34,6 +34,7 @@ class Receipt(BaseModel):
     attempt: int
     hang_after_s: float
     new_stream: bool = Field(description="The server held nothing of this stream before.")
+    report_period_s: float = Field(description="When to send the next batch.")
 
 
 class JobHeading(BaseModel):

@@ -6,7 +6,7 @@ import math
 import pickle
 import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -147,7 +147,7 @@ class DumpReader:
             group, name, sizes, dtypes = _FIELDS(entry)
             site = None
             owner = 0
-            frames = entry.get("frames") or ()
+            frames: Sequence[Any] = entry.get("frames") or ()
             for frame in frames:
                 if (its_owner := owner_of(frame["filename"])) > owner:
                     site, owner = (frame["filename"], frame["line"], frame["name"]), its_owner

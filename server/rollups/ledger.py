@@ -122,9 +122,8 @@ class Ledger:
             self._parts[0, tile].transfers.append(transfers)
 
     def _count_holdups(self, holdups: Holdups, members: Column) -> None:
-        holdups.meetings.of_event = holdups.meetings.of_event.astype(
-            np.int64
-        )  # once, not by each use
+        # Widened once here, and not by each use.
+        holdups.meetings.of_event = holdups.meetings.of_event.astype(np.int64)
         calls, moving_us = holdups.calls, holdups.least_us()
         late_us = holdups.meetings.lateness_us(calls, holdups.duration_us)
         kinds = kinds_of(calls["group"], calls["op"])

@@ -111,7 +111,9 @@ def test_a_database_of_version_1_opens_and_takes_more(tmp_path):
     path.write_bytes(gzip.decompress((Path(__file__).parent / "schema-1.sqlite.gz").read_bytes()))
     with closing(Store.open(str(path))) as store, store.database.reading() as connection:
         options = {"version_table": VERSION_TABLE}
-        assert compare_metadata(MigrationContext.configure(connection, opts=options), metadata) == []
+        assert (
+            compare_metadata(MigrationContext.configure(connection, opts=options), metadata) == []
+        )
     forever = ("--keep-events", "36500", "--keep-jobs", "36500")
     with ServerProcess(tmp_path, "--db", path, *forever) as server:
         health = server.health("old")
