@@ -1,6 +1,6 @@
 /** The chart, and what the pointer and the keys do on it. Every change goes to the address. */
 
-import { change } from "../address.js";
+import { address, change } from "../address.js";
 import { useKeys } from "../keys.js";
 import { Plot } from "../plot.js";
 import { writeRanks } from "../rank_sets.js";
@@ -20,7 +20,9 @@ const MAX_STRETCH_US = 400 * 864e8;
 const CLICK_PX = 4;
 const WHEEL_PAUSE_MS = 90;
 
-export const resetZoom = () => change({ from: null, to: null, last: null, ranks: null });
+const UNZOOMED = { from: null, to: null, last: null, ranks: null };
+
+export const resetZoom = () => change(UNZOOMED);
 
 /** @param {Stretch} stretch */
 function zoomTo({ startUs, endUs }) {
@@ -53,6 +55,7 @@ export function Chart({ scene, originUs }) {
   const [drags, setDrags] = useState(0);
   const holder = useRef(/** @type {HTMLElement | null} */ (null));
   const wheel = useRef({ factor: 1, timer: 0 });
+  const callBeforeClick = useRef(/** @type {string | null} */ (null));
 
   /** @param {MouseEvent} event @returns {Point} */
   function pointOf({ clientX, clientY }) {
@@ -108,8 +111,10 @@ export function Chart({ scene, originUs }) {
   function press(event) {
     if (event.button !== 0) return;
     setPressed(event);
+    if (event.detail === 1) callBeforeClick.current = address.value.query.get("call");
     // Plotly's own double click is timed in script, and so is missed while the page draws.
-    if (event.detail === 2) resetZoom();
+    // What its first click selected is taken back.
+    if (event.detail === 2) change({ ...UNZOOMED, call: callBeforeClick.current });
   }
 
   /** Ctrl and the wheel, or a pinch. The bare wheel scrolls the page. @param {WheelEvent} event */

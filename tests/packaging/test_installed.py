@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 dist.init_process_group("gloo")
-print("watched from", sys.modules["rankwatch"].__file__)
+print("watched from " + sys.modules["rankwatch"].__file__)  # one write: the ranks share a pipe
 for step in range(10):
     if step == 5 and dist.get_rank() == 1:
         time.sleep(600)
@@ -69,7 +69,7 @@ def test_an_install_names_a_stalled_rank_and_serves_the_dashboard(
             (finding,) = [finding for finding in health()["findings"] if finding["open"]]
             assert (finding["kind"], finding["culprits"], finding["waiting"]) == ("stall", [1], [0])
 
-            assert http.get(page).content == (CHECKOUT / "frontend/index.html").read_bytes()
+            assert 'src="static/app.js"' in http.get(page).text
             assert "plotly.js v" in http.get("/static/plotly.min.js").text[:100]
             assets = [
                 name for name in tracked_files() if re.match(r"frontend/.*\.(js|css|svg)$", name)

@@ -187,7 +187,10 @@ def test_every_route_has_a_typed_answer_and_nothing_loads_from_a_cdn(server):
     del paths["/metrics"], paths["/api/v1/jobs/{job}/export"]  # other tools' formats
     for methods in paths.values():
         for route in methods.values():
-            assert "$ref" in route["responses"]["200"]["content"]["application/json"]["schema"]
+            (status,) = {"200", "201", "204"} & set(route["responses"])
+            if status != "204":
+                answer = route["responses"][status]
+                assert "$ref" in answer["content"]["application/json"]["schema"]
     assert "://" not in server.request("GET", "/docs").text
     assert server.request("GET", "/redoc").status_code == 404
 
@@ -195,7 +198,8 @@ def test_every_route_has_a_typed_answer_and_nothing_loads_from_a_cdn(server):
 def test_the_dashboard_and_plotly_are_served(server):
     index = server.request("GET", "/")
     assert index.headers["content-type"].startswith("text/html")
-    assert server.request("GET", "/jobs/a%2Fb").text == index.text
+    job_page = server.request("GET", "/jobs/a%2Fb").text
+    assert job_page == index.text.replace('"./" data-page=""', '"../" data-page="jobs/a/b"')
     assert "plotly.js" in server.request("GET", "/static/plotly.min.js").text[:200]
     for path in ("/static/missing.js", "/static/%2e%2e/pyproject.toml", "/static/a%00b"):
         assert server.request("GET", path).status_code == 404

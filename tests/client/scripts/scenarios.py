@@ -175,7 +175,7 @@ def forks():
 
 def threads_at_exit():
     # Handlers run last in, first out, so this one runs after rankwatch's.
-    atexit.register(lambda: print("threads:", [each.name for each in threading.enumerate()]))
+    atexit.register(lambda: print(f"threads: {[each.name for each in threading.enumerate()]}"))
     rankwatch.init()
     short_then_wait()
 
