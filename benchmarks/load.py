@@ -3,7 +3,8 @@
     python benchmarks/load.py [--server URL] [--job NAME] [--ranks 1024] [--seconds 30]
                               [--stall-at SECOND] [--straggler RANK]
 
-Each host has a connection of its own, and sends a batch again until it is acknowledged.
+Each host has a connection of its own, and sends a batch again until it is acknowledged. As an
+agent does, it sends what has gathered meanwhile as one batch, with its newest state.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import os
 import random
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 import msgspec
@@ -45,6 +46,13 @@ class Packet:
         heading = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         times_us = (report.due_us, report.taken_us)
         return cls(report.origin.stream, *times_us, report.events, heading, state, blocks)
+
+    def followed_by(self, later: "Packet") -> "Packet":
+        """Only a host's first packet has facts, so the earlier heading serves both."""
+        events, blocks = self.events + later.events, self.blocks + later.blocks
+        return replace(
+            later, due_us=self.due_us, heading=self.heading, events=events, blocks=blocks
+        )
 
 
 @dataclass
@@ -82,6 +90,11 @@ async def _be_host(server: str, queue: asyncio.Queue[Packet | None], sent: Sent)
     writer = None
     packet = await queue.get()
     while packet is not None:
+        while not queue.empty():
+            if (later := queue.get_nowait()) is None:
+                queue.put_nowait(None)  # the end, which comes after this packet
+                break
+            packet = packet.followed_by(later)
         try:
             if writer is None:
                 reader, writer = await asyncio.open_connection(url.hostname, url.port)

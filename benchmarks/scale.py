@@ -1,6 +1,6 @@
 """What one server process needs to hold a large job, with its analysis, rollups and readers.
 
-    python benchmarks/scale.py [--ranks 1024 4096 16384] [--seconds 20] [--db POSTGRESQL_URL]
+    python benchmarks/scale.py [--ranks 1024 4096 16384] [--seconds 40] [--db POSTGRESQL_URL]
 
 The job's blocks are made beforehand, so that making them does not take the server's cores. While
 it runs, a small job stalls and a reader polls. Then the large job stalls too. Without --db, each
@@ -37,7 +37,7 @@ from rankwatch.server.store import Store
 from rankwatch.server.store.schema import blocks, metadata
 
 HANG_AFTER_S = 10
-WARM_UP_S = 5  # all hosts connect and introduce themselves; the rate is taken after that
+WARM_UP_S = 10  # all hosts connect and introduce themselves; the rate is taken after that
 BASELINE_BLOCKS = 64
 HEALTH_PERIOD_S = 0.2
 VIEW_PERIOD_S = 1.5
@@ -141,7 +141,7 @@ def delay_s(seen: Seen, cluster: Cluster, sent: Sent) -> float:
 
 def measure(plan: Plan, location: str) -> None:
     events_before, bytes_before = stored(location)
-    # The server's CPU time, the events taken and analysed, and the time.
+    # The server's CPU time, the events taken, analysed and rolled up, and the time.
     marks: list[tuple[float, ...]] = []
     with running_server(location) as (url, server):
         ours, theirs = multiprocessing.Pipe()
@@ -154,8 +154,11 @@ def measure(plan: Plan, location: str) -> None:
 
         def mark() -> None:
             metrics = client.get(f"{url}/metrics").text
-            analysed = float(re.search(r"^rankwatch_monitor_events_total (.*)", metrics, re.M)[1])
-            marks.append((sum(server.cpu_times()[:2]), sent.events, analysed, time.monotonic()))
+            counts = [
+                float(re.search(rf"^rankwatch_{name}_events_total (.*)", metrics, re.M)[1])
+                for name in ("ingest", "monitor", "rollup")
+            ]
+            marks.append((sum(server.cpu_times()[:2]), *counts, time.monotonic()))
 
         for at_s in (WARM_UP_S, plan.seconds):
             threading.Timer(at_s, mark).start()
@@ -166,7 +169,7 @@ def measure(plan: Plan, location: str) -> None:
         peak_mb = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
     events, size_bytes = np.subtract(stored(location), (events_before, bytes_before))
     planned = sum(packet.events for packet in plan.packets)
-    cpu_s, taken, analysed, wall_s = np.subtract(marks[1], marks[0])
+    cpu_s, taken, analysed, rolled_up, wall_s = np.subtract(marks[1], marks[0])
     rate = min(taken, analysed) / cpu_s
     samples = [data for packet in plan.packets for _, data in packet.blocks]
     middle = len(samples) // 2
@@ -174,9 +177,9 @@ def measure(plan: Plan, location: str) -> None:
     print(
         f"{plan.large.ranks} ranks: {events:,} of {planned:,} events stored, "
         f"{size_bytes / events:.1f} bytes each\n"
-        f"  {taken / wall_s:,.0f} events/s taken and {analysed / wall_s:,.0f} analysed "
-        f"on {cpu_s / wall_s:.2f} cores: "
-        f"{rate:,.0f} a CPU-second, {rate / slow:.0f} times the {slow:,.0f} of "
+        f"  {taken / wall_s:,.0f} events/s taken, {analysed / wall_s:,.0f} analysed and "
+        f"{rolled_up / wall_s:,.0f} rolled up, on {cpu_s / wall_s:.2f} cores\n"
+        f"  {rate:,.0f} taken and analysed a CPU-second, {rate / slow:.0f} times the {slow:,.0f} of "
         "a row an event\n"
         f"  peak memory {peak_mb:.0f} MB; health p99 {1e3 * np.quantile(seen.health_s, 0.99):.0f} "
         f"ms of {len(seen.health_s)}; acknowledgement p99 {np.quantile(sent.delays_s, 0.99):.2f} "
@@ -194,7 +197,7 @@ def measure(plan: Plan, location: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 4096, 16384])
-    parser.add_argument("--seconds", type=int, default=20)
+    parser.add_argument("--seconds", type=int, default=40)
     parser.add_argument("--db", metavar="POSTGRESQL_URL")
     args = parser.parse_args()
     if args.seconds < 2 * WARM_UP_S or any(ranks < 16 or ranks % 16 for ranks in args.ranks):

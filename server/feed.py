@@ -9,8 +9,7 @@ from rankwatch.server.decoding import events_in, judgeable
 from rankwatch.server.handoff import Stretch
 from rankwatch.server.store import Block, Store
 
-_SLICE_EVENTS = 300_000
-_DECODED_AT_ONCE = 100_000  # so that the work stays in the processor's cache
+_SLICE_EVENTS = 100_000  # so that the work stays in the processor's cache
 _ROUND_S = 0.2  # a backlog must not hold up this job's verdict, or other jobs'
 
 
@@ -62,7 +61,7 @@ def _read(store: Store, job_id: int, after: int, until: int) -> Stretch:
                 break
             blocks.append(block)
             count += block.events
-            if count >= _DECODED_AT_ONCE:
+            if count >= _SLICE_EVENTS:
                 until = block.position
                 break
     return Stretch(after, until, events_in(blocks))

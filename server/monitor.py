@@ -58,7 +58,7 @@ class Monitor:
             stopping = self._stopping.is_set()
             self.tick()
             if not stopping:
-                self._stopping.wait(max(_PERIOD_S / 5, began_s + _PERIOD_S - time.monotonic()))
+                self._stopping.wait(max(_PERIOD_S / 25, began_s + _PERIOD_S - time.monotonic()))
         self._store.claims.close()
 
     def tick(self, now_us: int | None = None) -> None:

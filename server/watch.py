@@ -49,6 +49,7 @@ class Watch:
         self._owes_verdict = False
         self._position = 0  # of the states and facts
         self._has_skipped = False
+        self._is_behind = False  # the last verdict lacked events, so the tallies must wait
         replay_from = job.position if job.imported else min(self._tail(), job.judged_position)
         self._judged = Follower(replay_from, self._show_judge)
         self._tallies: dict[Tally, Follower] = {}
@@ -74,12 +75,16 @@ class Watch:
             has_news = job.position != self._position or not self._is_caught_up()
             if self._may_rest(has_news, now_us):
                 self._judge.rest(now_us)
+                if not self._is_caught_up():
+                    feed(self._store, job.id, self._followers(), self._position)
+                    self._save_tallies(now_us, final=False)
                 return False
             self._read_us = now_us
             if has_news:
                 self._news_us = now_us
                 job = self._catch_up(job, now_us)
-        feed(self._store, job.id, self._followers(), self._position)
+        followers = [self._judged] if self._is_behind else self._followers()
+        feed(self._store, job.id, followers, self._position)
         self._owes_verdict = (
             self._judged.position < self._position and now_us - self._read_us < _LONGEST_FEED_US
         )
@@ -105,7 +110,7 @@ class Watch:
                 tally.save(follower.position, now_us, final=final)
 
     def _may_rest(self, has_news: bool, now_us: int) -> bool:
-        if not self._is_caught_up():
+        if self._judged.position < self._position:
             return False
         rest_us = min(self._job.world_size * _REST_US_A_RANK, _LONGEST_BUSY_REST_US)
         if not has_news:
@@ -147,7 +152,7 @@ class Watch:
         return job
 
     def _verdict(self, now_us: int) -> Verdict:
-        is_behind = self._judged.position < self._position
+        is_behind = self._is_behind = self._judged.position < self._position
         if not is_behind:
             self._caught_up_us = now_us
         elif now_us - self._caught_up_us > _LONGEST_LAG_US:
@@ -184,6 +189,7 @@ class Watch:
         if tally in self._tallies:
             with self._sparing_the_verdict(tally):
                 tally.add(events)
+                self._store.counters.tallied_events += len(events)
 
     @contextmanager
     def _sparing_the_verdict(self, tally: Tally | None) -> Iterator[None]:

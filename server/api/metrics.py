@@ -60,6 +60,7 @@ def _of_this_server(counters: Counters) -> Iterator[Metric]:
         ("ingest_events", "Events stored.", counters.events),
         ("ingest_repeated_blocks", "Blocks that came again.", counters.repeated_blocks),
         ("monitor_events", "Events analysed.", counters.analysed_events),
+        ("rollup_events", "Events added to rollups.", counters.tallied_events),
         ("monitor_failures", "Times that judging a job failed.", counters.monitor_failures),
         ("webhook_sent", "Notices that the webhook took.", counters.notices_sent),
         ("webhook_retried", "Tries that failed and were put off.", counters.notices_retried),

@@ -103,7 +103,6 @@ def test_a_state_from_the_future_does_not_outrank_those_after_it(store):
 @pytest.mark.parametrize("slice_events", [1, 1000])
 def test_handed_off_and_stored_events_are_each_shown_once(store, monkeypatch, slice_events):
     monkeypatch.setattr(feeding, "_SLICE_EVENTS", slice_events)
-    monkeypatch.setattr(feeding, "_DECODED_AT_ONCE", slice_events)
     hosts = [Host("j", [rank], 3) for rank in range(3)]
     store.handoff.keep_only([1])
     for seq in range(1, 7):

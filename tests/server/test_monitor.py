@@ -15,6 +15,7 @@ from rankwatch.server.analysis import Judge, Limits
 from rankwatch.server.delivery import read_delivery
 from rankwatch.server.hearing import Hearing
 from rankwatch.server.monitor import Monitor
+from rankwatch.server.rollups.tally import Rollups
 from rankwatch.server.store.schema import blocks
 from tests.support.batches import Host, event, lane, open_event, pulse
 
@@ -208,9 +209,24 @@ def test_a_job_without_news_is_judged_ever_less_often(rig, monkeypatch):
     assert rig.job(host).status == "healthy"
 
 
-def test_a_backlog_is_worked_off_in_slices_before_the_job_is_settled(rig, monkeypatch):
-    for name, value in (("_SLICE_EVENTS", 1), ("_DECODED_AT_ONCE", 1), ("_ROUND_S", 0)):
-        monkeypatch.setattr(feed, name, value)
+@pytest.fixture
+def one_block_a_round(monkeypatch):
+    monkeypatch.setattr(feed, "_SLICE_EVENTS", 1)
+    monkeypatch.setattr(feed, "_ROUND_S", 0)
+
+
+def test_rollups_wait_while_the_verdict_lacks_events_and_then_catch_up(rig, one_block_a_round):
+    rig.restart(Rollups)
+    host, counters = Host(ranks=[0, 1, 2]), rig.store.counters
+    for seq in range(1, 11):
+        rig.train(host, 0, seq)
+    rig.wait(0, 5)
+    assert (counters.analysed_events, counters.tallied_events) == (6 * 3, 2 * 3)
+    rig.wait(6, 25)
+    assert (counters.analysed_events, counters.tallied_events) == (10 * 3, 10 * 3)
+
+
+def test_a_backlog_is_worked_off_in_slices_before_the_job_is_settled(rig, one_block_a_round):
     host = Host(ranks=[0, 1, 2])
     for seq in range(1, 6):
         rig.train(host, 0, seq, dtype=Dtype.INT32 if seq == 5 else Dtype.FLOAT32)
