@@ -1,10 +1,12 @@
 """What one server process needs to hold a large job, with its analysis, rollups and readers.
 
     python benchmarks/scale.py [--ranks 1024 4096 16384] [--seconds 40] [--db POSTGRESQL_URL]
+                               [--split]
 
 The job's blocks are made beforehand, so that making them does not take the server's cores. While
 it runs, a small job stalls and a reader polls. Then the large job stalls too. Without --db, each
-size gets a new SQLite file; with it, the database should be an empty one.
+size gets a new SQLite file; with it, the database should be an empty one. With --split, a second
+server does the monitoring, and CPU time and memory are those of both.
 """
 
 import argparse
@@ -19,7 +21,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -103,9 +105,9 @@ def ask_health(http: httpx.Client, job: str, seen: Seen) -> None:
 
 
 @contextmanager
-def running_server(location: str) -> Iterator[tuple[str, psutil.Process]]:
+def running_server(location: str, *flags: str) -> Iterator[tuple[str, psutil.Process]]:
     command = [sys.executable, "-m", "rankwatch", "serve", "--port", "0", "--db", location]
-    command += ["--hang-after", str(HANG_AFTER_S)]
+    command += ["--hang-after", str(HANG_AFTER_S), *flags]
     with tempfile.NamedTemporaryFile("r") as log, open(log.name, "a") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output)
         try:
@@ -139,11 +141,28 @@ def delay_s(seen: Seen, cluster: Cluster, sent: Sent) -> float:
     return min(findings.values()) - sent.moment_s(cluster.stall_us)
 
 
-def measure(plan: Plan, location: str) -> None:
+def counted(client: httpx.Client, url: str) -> list[float]:
+    """The events that a server has taken, analysed and rolled up."""
+    metrics = client.get(f"{url}/metrics").text
+    return [
+        float(re.search(rf"^rankwatch_{name}_events_total (.*)", metrics, re.M)[1])
+        for name in ("ingest", "monitor", "rollup")
+    ]
+
+
+def peak_memory_mb(process: psutil.Process) -> float:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+
+
+def measure(plan: Plan, location: str, split: bool) -> None:
     events_before, bytes_before = stored(location)
     # The server's CPU time, the events taken, analysed and rolled up, and the time.
     marks: list[tuple[float, ...]] = []
-    with running_server(location) as (url, server):
+    with ExitStack() as running:
+        roles = [["--no-monitor"], []] if split else [[]]
+        servers = dict(running.enter_context(running_server(location, *each)) for each in roles)
+        url = next(iter(servers))
         ours, theirs = multiprocessing.Pipe()
         arguments = (url, [plan.large.job, plan.small.job], theirs)
         reader = multiprocessing.Process(target=read, args=arguments, daemon=True)
@@ -153,20 +172,16 @@ def measure(plan: Plan, location: str) -> None:
         sent = Sent()
 
         def mark() -> None:
-            metrics = client.get(f"{url}/metrics").text
-            counts = [
-                float(re.search(rf"^rankwatch_{name}_events_total (.*)", metrics, re.M)[1])
-                for name in ("ingest", "monitor", "rollup")
-            ]
-            marks.append((sum(server.cpu_times()[:2]), *counts, time.monotonic()))
+            counts = np.sum([counted(client, each) for each in servers], axis=0)
+            cpu_s = sum(sum(each.cpu_times()[:2]) for each in servers.values())
+            marks.append((cpu_s, *counts, time.monotonic()))
 
         for at_s in (WARM_UP_S, plan.seconds):
             threading.Timer(at_s, mark).start()
         uvloop.run(send(url, plan.packets, sent))
         ours.send("stop")
         seen: Seen = ours.recv()
-        status = Path(f"/proc/{server.pid}/status").read_text()
-        peak_mb = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+        peak_mb = sum(map(peak_memory_mb, servers.values()))
     events, size_bytes = np.subtract(stored(location), (events_before, bytes_before))
     planned = sum(packet.events for packet in plan.packets)
     cpu_s, taken, analysed, rolled_up, wall_s = np.subtract(marks[1], marks[0])
@@ -179,8 +194,8 @@ def measure(plan: Plan, location: str) -> None:
         f"{size_bytes / events:.1f} bytes each\n"
         f"  {taken / wall_s:,.0f} events/s taken, {analysed / wall_s:,.0f} analysed and "
         f"{rolled_up / wall_s:,.0f} rolled up, on {cpu_s / wall_s:.2f} cores\n"
-        f"  {rate:,.0f} taken and analysed a CPU-second, {rate / slow:.0f} times the {slow:,.0f} of "
-        "a row an event\n"
+        f"  {rate:,.0f} taken and analysed a CPU-second, {rate / slow:.0f} times the "
+        f"{slow:,.0f} of a row an event\n"
         f"  peak memory {peak_mb:.0f} MB; health p99 {1e3 * np.quantile(seen.health_s, 0.99):.0f} "
         f"ms of {len(seen.health_s)}; acknowledgement p99 {np.quantile(sent.delays_s, 0.99):.2f} "
         f"s, {sent.retries} retries; views took {np.median(seen.view_s):.2f} s at the median",
@@ -199,12 +214,13 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 4096, 16384])
     parser.add_argument("--seconds", type=int, default=40)
     parser.add_argument("--db", metavar="POSTGRESQL_URL")
+    parser.add_argument("--split", action="store_true")
     args = parser.parse_args()
     if args.seconds < 2 * WARM_UP_S or any(ranks < 16 or ranks % 16 for ranks in args.ranks):
         parser.error(f"--seconds must be {2 * WARM_UP_S} or more, and --ranks multiples of 16")
     for ranks in args.ranks:
         with tempfile.TemporaryDirectory() as folder:
-            measure(Plan.of(ranks, args.seconds), args.db or f"{folder}/scale.db")
+            measure(Plan.of(ranks, args.seconds), args.db or f"{folder}/scale.db", args.split)
 
 
 if __name__ == "__main__":

@@ -53,6 +53,7 @@ def serve(
     *,
     retention: Policy,
     services: Sequence[Service] = (),
+    monitors: bool = True,
     tls: tuple[str, str] | None = None,  # the files of the certificate and its key
 ) -> None:
     logging.basicConfig(format="rankwatch: %(message)s", level=logging.WARNING)
@@ -86,7 +87,7 @@ def serve(
         threading.Thread(target=_exit_when_unused, args=arguments, daemon=True).start()
     gc.freeze()  # full collections then skip the libraries' objects
     with contextlib.ExitStack() as running:
-        for service in (*services, Sweeper(store, retention), monitor):
+        for service in (*services, Sweeper(store, retention), *([monitor] if monitors else [])):
             service.start()
             running.callback(service.stop)
         running.callback(app.close)

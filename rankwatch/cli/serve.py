@@ -77,6 +77,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="past this size of the database the oldest events expire early; or unlimited",
     )
     options.add_switch(
+        parser, "--no-monitor", help="leave the verdicts to another server on the same database"
+    )
+    options.add_switch(
         parser, "--allow-anonymous", help="serve anyone who can reach the port, with no token"
     )
     add(
@@ -153,6 +156,8 @@ def execute(args: argparse.Namespace) -> int:
             if args.webhook:
                 webhook = Webhook(args.webhook, args.webhook_format)
                 services.append(Notifier(store, webhook, args.public_url or url))
+            if args.no_monitor:
+                print("rankwatch: verdicts need another server on this database", file=sys.stderr)
             print(f"rankwatch: dashboard at {url}", file=sys.stderr, flush=True)
             serve(
                 listener,
@@ -167,6 +172,7 @@ def execute(args: argparse.Namespace) -> int:
                     max_bytes=args.max_size,
                 ),
                 services=services,
+                monitors=not args.no_monitor,
                 tls=tls,
             )
     return 0

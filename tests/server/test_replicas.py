@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 import sqlalchemy as sa
 
+from rankwatch.protocol.vocabulary import Dtype
 from rankwatch.server.analysis import Limits, Verdict
 from rankwatch.server.hearing import Hearing
 from rankwatch.server.monitor import Monitor
@@ -70,6 +71,19 @@ def test_a_dead_or_frozen_monitor_is_replaced_with_no_second_alert(tmp_path, pos
             told = connection.execute(sa.select(notices.c.finding_id, notices.c.number)).all()
         assert sorted(told) == [(1, 1), (1, 2)]  # opened, closed
     assert "Traceback" not in first.log + second.log
+
+
+def test_a_server_can_leave_the_verdicts_to_another(tmp_path, location):
+    host = Host(ranks=[0, 1, 2])
+    rows = [event(0, 1), event(1, 1, dtype=Dtype.INT32), event(2, 1)]
+    with ServerProcess(tmp_path / "front", "--db", location, "--no-monitor") as front:
+        host.send(front, rows, lanes=[lane(rank, 1, 1) for rank in host.ranks])
+        with ServerProcess(tmp_path / "monitor", "--db", location) as monitor:
+            wait_until(lambda: front.health(host.job)["findings"])
+            assert "rankwatch_monitor_jobs 1.0" in monitor.request("GET", "/metrics").text
+            assert "rankwatch_monitor_events_total 0.0" in front.request("GET", "/metrics").text
+        (finding,) = front.health(host.job)["findings"]
+    assert (finding["kind"], finding["culprits"]) == ("mismatch", [1])
 
 
 def test_one_server_at_a_time_holds_a_job(store, location):
