@@ -70,7 +70,7 @@ def group_each_step(rank: int) -> None:
     fault("each step makes a group and never destroys it")
     for _ in range(100):
         evaluators = dist.new_group()
-        train(10, evaluators)
+        train(20, evaluators)  # four or more groups a second would pass for start-up
     dist.destroy_process_group()
 
 
