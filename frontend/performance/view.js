@@ -53,7 +53,7 @@ function Headlines({ data: { step_ms, shares, ranks, bubbles } }) {
     [
       "Median step",
       step_ms
-        ? html`${formatDuration(step_ms / 1e3)} <small>${step_ms < 1e3 && formatStepRate(1e3 / step_ms)}</small>`
+        ? html`${formatDuration(step_ms / 1e3)} <small>${step_ms < 990 && formatStepRate(1e3 / step_ms)}</small>`
         : null,
     ],
     ["Compute", shares && formatShare(shares.compute)],

@@ -172,8 +172,9 @@ def _whereabouts(case: Case, kind: Kind, rank: int, where: str) -> tuple[str, st
             "A kernel does not end, or the device is frozen. Check that host's GPU and kernel log.",
         )
     stack = evidence.present_stack(snapshot, rank)
+    waiter = "that line" if stack else "that process"
     advice = _STALL_ADVICE.get(
-        activity, "Look at what that line waits for: a lock, a queue, a file or the network."
+        activity, f"Look at what {waiter} waits for: a lock, a queue, a file or the network."
     )
     if stack and any("/utils/data/" in frame for frame in stack.frames):
         advice = (
