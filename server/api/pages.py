@@ -47,6 +47,27 @@ class _Files(StaticFiles):
         return response
 
 
+class _OwnFiles(_Files):
+    """A page loads some 70 small files. Passing each to threads would cost more than reading it."""
+
+    def __init__(self) -> None:
+        super().__init__(directory=_FOLDER)
+        self._small = {
+            path.relative_to(_FOLDER).as_posix(): path
+            for path in (*_modules_of("app.js"), *_FOLDER.rglob("*.css"))
+        }
+
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        if scope["method"] != "GET" or (file := self._small.get(path)) is None:
+            return await super().get_response(path, scope)
+        response = self.file_response(file, file.stat(), scope)
+        if isinstance(response, FileResponse):
+            headers = {"ETag": response.headers["etag"]}
+            response = Response(file.read_bytes(), headers=headers, media_type=response.media_type)
+        response.headers.update(_HEADERS)
+        return response
+
+
 def _modules_of(name: str) -> list[Path]:
     """A module, and all that it imports."""
     modules = [_FOLDER / name]
@@ -93,4 +114,4 @@ def add_pages(api: FastAPI) -> None:
     api.add_route("/", index.serve, include_in_schema=False)
     api.add_route("/jobs/{job:path}", index.serve, include_in_schema=False)
     api.add_route("/static/plotly.min.js", plotly_script, include_in_schema=False)
-    api.mount("/static", _Files(directory=_FOLDER))
+    api.mount("/static", _OwnFiles())

@@ -201,5 +201,9 @@ def test_the_dashboard_and_plotly_are_served(server):
     job_page = server.request("GET", "/jobs/a%2Fb").text
     assert job_page == index.text.replace('"./" data-page=""', '"../" data-page="jobs/a/b"')
     assert "plotly.js" in server.request("GET", "/static/plotly.min.js").text[:200]
+    module = server.request("GET", "/static/app.js")
+    assert "javascript" in module.headers["content-type"]
+    unchanged = {"If-None-Match": module.headers["etag"]}
+    assert server.request("GET", "/static/app.js", headers=unchanged).status_code == 304
     for path in ("/static/missing.js", "/static/%2e%2e/pyproject.toml", "/static/a%00b"):
         assert server.request("GET", path).status_code == 404
