@@ -1,16 +1,18 @@
 """Learns how the script ended: by an exception, by sys.exit, or by running to its end."""
 
 import functools
+import multiprocessing
 import sys
 import threading
 import time
+import traceback
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from rankwatch.client.recorder import Recorder
 from rankwatch.client.safety import guarded
 from rankwatch.client.user_code import Owner
-from rankwatch.protocol.facts import Ending
+from rankwatch.protocol.facts import Ending, Error
 
 
 class Farewell:
@@ -18,6 +20,7 @@ class Farewell:
         self._recorder = recorder
         self._earlier_error_id = id(getattr(sys, "last_value", None))
         self._exit_call: tuple[int, Ending] | None = None
+        self._child_error: Error | None = None
         self._told = False
         original_exit = sys.exit
 
@@ -28,6 +31,25 @@ class Farewell:
             original_exit(status)
 
         sys.exit = watched_exit
+        if multiprocessing.parent_process() is not None:
+            self._watch_child_errors()
+
+    def _watch_child_errors(self) -> None:
+        """From Python 3.12, multiprocessing prints and drops a child's error before finalizers."""
+        original_print = traceback.print_exc
+
+        @functools.wraps(original_print)
+        def watched_print(*args: Any, **kwargs: Any) -> None:
+            if sys._getframe(1).f_globals.get("__name__") == "multiprocessing.process":
+                self._note_child_error()
+            original_print(*args, **kwargs)
+
+        traceback.print_exc = watched_print
+
+    @guarded
+    def _note_child_error(self) -> None:
+        if (error := sys.exc_info()[1]) is not None:
+            self._child_error = self._recorder.sites.code_map.describe(error)
 
     @guarded
     def _note_exit_call(self, status: object) -> None:
@@ -59,7 +81,9 @@ class Farewell:
             ending = self._exit_call[1]  # else the program caught SystemExit and went on
         uncaught = getattr(sys, "last_value", None)
         if id(uncaught) == self._earlier_error_id or hasattr(sys, "ps1"):
-            uncaught = sys.exc_info()[1]  # multiprocessing runs its finalizers inside `finally`
+            uncaught = sys.exc_info()[1]  # before 3.12, a child's finalizers run inside `finally`
         if uncaught is not None and not isinstance(uncaught, SystemExit):
             ending = Ending(recorder.rank, error=recorder.sites.code_map.describe(uncaught))
+        elif self._child_error:
+            ending = Ending(recorder.rank, error=self._child_error)
         recorder.writer.tell(replace(ending, script_ended_us=time.monotonic_ns() // 1000))
