@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from rankwatch.demo.serving import plain_environment, run_server
 
@@ -30,14 +31,14 @@ def median_us(action: Callable[[], object], calls: int) -> float:
     return statistics.median(times_us)
 
 
-def be_the_rank(way: str) -> None:
+def be_the_rank(way: str) -> NoReturn:
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     layers = [torch.nn.Linear(1024, 1024) for _ in range(8)]
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+    model: torch.nn.Module = torch.nn.Sequential(*layers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     inputs, small = torch.randn(128, 1024), torch.zeros(16)
 
@@ -48,7 +49,11 @@ def be_the_rank(way: str) -> None:
 
     with torch.profiler.profile() if way == "torch.profiler" else contextlib.nullcontext():
         all_reduce_us = median_us(lambda: dist.all_reduce(small), 5000)
-        print(json.dumps({"all_reduce": all_reduce_us, "DDP step": median_us(step, 40)}))
+        times_us = {"all_reduce": all_reduce_us}
+        if way != "DETAIL":  # under it, torch 2.13 crashes in DDP's constructor
+            model = torch.nn.parallel.DistributedDataParallel(model)
+            times_us["DDP step"] = median_us(step, 40)
+        print(json.dumps(times_us))
     sys.stdout.flush()
     os._exit(0)  # the teardown is not what is measured
 
@@ -62,7 +67,7 @@ def measure(way: str, server: str) -> dict[str, float]:
         environment["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
     ended = subprocess.run(command, env=environment, capture_output=True, text=True)
     if ended.returncode:
-        raise SystemExit(ended.stderr)
+        raise SystemExit(f"{way} ended with status {ended.returncode}\n{ended.stderr}")
     return json.loads(ended.stdout.splitlines()[-1])
 
 
@@ -72,12 +77,12 @@ def main() -> None:
     parser.add_argument("--as", dest="way", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.way:
-        return be_the_rank(args.way)
+        be_the_rank(args.way)
     with run_server() as server:
         rounds = [{way: measure(way, server.url) for way in WAYS} for _ in range(args.rounds)]
     for what in rounds[0]["bare"]:
         bare_us = statistics.median(each["bare"][what] for each in rounds)
-        for way in WAYS:
+        for way in (each for each in WAYS if what in rounds[0][each]):
             times_us = [each[way][what] for each in rounds]
             middle_us = statistics.median(times_us)
             print(
