@@ -11,7 +11,7 @@ demo: .venv/.installed
 	$(BIN)/rankwatch demo $(ARGS)
 
 test: .venv/.installed-dev
-	@.ci/install-system-packages chromium iproute2 postgresql
+	@.ci/install-system-packages chromium g++ iproute2 postgresql
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.installed-dev node_modules/.package-lock.json

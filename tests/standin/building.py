@@ -36,7 +36,8 @@ def torch_backend() -> Path:
 
 def _built(name: str, sources, flags: list[str]) -> Path:
     if shutil.which("g++") is None:
-        pytest.skip("the stand-ins need g++")
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("the stand-ins need g++")
     paths = [SOURCES / source for source in sources]
     inputs = b"".join(path.read_bytes() for path in [*paths, SOURCES / "gpu.h"])
     version = hashlib.sha256(inputs + repr(flags).encode()).hexdigest()[:16]
