@@ -86,8 +86,11 @@ def serve(
         arguments = (exit_with_pid, server, app, monitor)
         threading.Thread(target=_exit_when_unused, args=arguments, daemon=True).start()
     gc.freeze()  # full collections then skip the libraries' objects
+    background = [*services, Sweeper(store, retention)]
+    if monitors:
+        background.append(monitor)
     with contextlib.ExitStack() as running:
-        for service in (*services, Sweeper(store, retention), *([monitor] if monitors else [])):
+        for service in background:
             service.start()
             running.callback(service.stop)
         running.callback(app.close)

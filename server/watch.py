@@ -152,14 +152,14 @@ class Watch:
         return job
 
     def _verdict(self, now_us: int) -> Verdict:
-        is_behind = self._is_behind = self._judged.position < self._position
-        if not is_behind:
+        self._is_behind = self._judged.position < self._position
+        if not self._is_behind:
             self._caught_up_us = now_us
         elif now_us - self._caught_up_us > _LONGEST_LAG_US:
             # A hang is told from the states alone, but a proof waits for the events.
             self._judged.position = max(self._judged.position, self._tail())
             self._caught_up_us, self._has_skipped = now_us, True
-        verdict = self._judge.judge(now_us, events_are_missing=is_behind)
+        verdict = self._judge.judge(now_us, events_are_missing=self._is_behind)
         if self._has_skipped:
             return replace(verdict, note=f"{verdict.note} {_SKIPPED}".strip())
         return verdict

@@ -6,7 +6,6 @@ import os
 import struct
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 from rankwatch.client.agent.pidfd import open_pidfd
 from rankwatch.protocol.vocabulary import Activity
@@ -126,11 +125,6 @@ class WatchedProcess:
         if self.exit_descriptor is not None:
             os.close(self.exit_descriptor)
             self.exit_descriptor = None
-
-    def command_name(self) -> str:
-        with contextlib.suppress(OSError):
-            return Path(f"/proc/{self.pid}/exe").readlink().name
-        return ""
 
     def note_progress(self) -> None:
         """It communicates, so there is nothing to look into."""

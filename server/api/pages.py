@@ -50,11 +50,11 @@ class _Files(StaticFiles):
 class _OwnFiles(_Files):
     """A page loads some 70 small files. Passing each to threads would cost more than reading it."""
 
-    def __init__(self) -> None:
+    def __init__(self, modules: list[Path]) -> None:
         super().__init__(directory=_FOLDER)
         self._small = {
             path.relative_to(_FOLDER).as_posix(): path
-            for path in (*_modules_of("app.js"), *_FOLDER.rglob("*.css"))
+            for path in (*modules, *_FOLDER.rglob("*.css"))
         }
 
     async def get_response(self, path: str, scope: Scope) -> Response:
@@ -81,9 +81,9 @@ def _modules_of(name: str) -> list[Path]:
 class _Index:
     """index.html, told where it stands. Every address in it is relative to the server's root."""
 
-    def __init__(self) -> None:
+    def __init__(self, modules: list[Path]) -> None:
         # Named up front, modules load side by side, and not one import after another.
-        names = sorted(path.relative_to(_FOLDER).as_posix() for path in _modules_of("app.js"))
+        names = sorted(path.relative_to(_FOLDER).as_posix() for path in modules)
         links = "".join(f'<link rel="modulepreload" href="static/{name}" />' for name in names)
         self._text = (_FOLDER / "index.html").read_text("utf-8").replace("<!-- modules -->", links)
         (script,) = re.findall(r"<script>(.*?)</script>", self._text, re.DOTALL)
@@ -105,7 +105,8 @@ class _Index:
 
 
 def add_pages(api: FastAPI) -> None:
-    index = _Index()
+    modules = _modules_of("app.js")
+    index = _Index(modules)
     plotly = _Files(directory=str(files("plotly") / "package_data"))
 
     async def plotly_script(request: Request) -> Response:
@@ -114,4 +115,4 @@ def add_pages(api: FastAPI) -> None:
     api.add_route("/", index.serve, include_in_schema=False)
     api.add_route("/jobs/{job:path}", index.serve, include_in_schema=False)
     api.add_route("/static/plotly.min.js", plotly_script, include_in_schema=False)
-    api.mount("/static", _OwnFiles())
+    api.mount("/static", _OwnFiles(modules))
