@@ -69,7 +69,10 @@ def test_an_install_names_a_stalled_rank_and_serves_the_dashboard(
             (finding,) = [finding for finding in health()["findings"] if finding["open"]]
             assert (finding["kind"], finding["culprits"], finding["waiting"]) == ("stall", [1], [0])
 
-            assert 'src="static/app.js"' in http.get(page).text
+            index = (CHECKOUT / "frontend/index.html").read_text()
+            index = index.replace('"./" data-page=""', '"../" data-page="jobs/train"')
+            preloads = r'(<link rel="modulepreload" [^>]*>)+'
+            assert re.sub(preloads, "<!-- modules -->", http.get(page).text) == index
             assert "plotly.js v" in http.get("/static/plotly.min.js").text[:100]
             assets = [
                 name for name in tracked_files() if re.match(r"frontend/.*\.(js|css|svg)$", name)

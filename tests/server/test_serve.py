@@ -108,7 +108,9 @@ def test_ctrl_c_ends_it_quietly_with_the_database_in_one_file(tmp_path):
         process = server.process
         server.stop(signal.SIGINT)
     assert (process.returncode, server.log) == (0, f"rankwatch: dashboard at {server.url}\n")
-    assert [path.name for path in tmp_path.glob("*.db*") if path.stat().st_size] == ["rankwatch.db"]
+    names = sorted(path.name for path in tmp_path.glob("*.db*"))
+    assert names == ["rankwatch.db", "rankwatch.db-monitor"]
+    assert (tmp_path / "rankwatch.db-monitor").read_bytes() == b""
 
 
 def test_a_server_started_for_a_command_takes_its_socket_and_leaves_after_it(tmp_path):
