@@ -1,12 +1,13 @@
 """The system's Chromium, and pages that fail their test by any error or request to another host."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import Browser, ConsoleMessage, Page, Request, expect, sync_playwright
+
+from tests.support.programs import skip_or_fail_in_ci
 
 TIMEOUT_MS = 60_000
 
@@ -16,8 +17,7 @@ def browser() -> Iterator[Browser]:
     # For a module only: while Playwright runs, its event loop makes asyncio.run() fail.
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("Chromium is not on PATH")
+        skip_or_fail_in_ci("Chromium is not on PATH")
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.programs import skip_or_fail_in_ci
+
 SOURCES = Path(__file__).parent
 _LIBRARY_SOURCES = ("cuda.cpp", "nccl.cpp")
 
@@ -36,8 +38,7 @@ def torch_backend() -> Path:
 
 def _built(name: str, sources, flags: list[str]) -> Path:
     if shutil.which("g++") is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("the stand-ins need g++")
+        skip_or_fail_in_ci("the stand-ins need g++")
     paths = [SOURCES / source for source in sources]
     inputs = b"".join(path.read_bytes() for path in [*paths, SOURCES / "gpu.h"])
     version = hashlib.sha256(inputs + repr(flags).encode()).hexdigest()[:16]

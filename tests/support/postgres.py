@@ -10,8 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import pytest
-
+from tests.support.programs import skip_or_fail_in_ci
 from tests.support.server import wait_until
 
 
@@ -19,10 +18,7 @@ def find_binaries() -> Path:
     """Skips the test where there is no PostgreSQL, and fails it under CI=true."""
     found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [shutil.which("initdb")]
     if found[-1] is None:
-        reason = "PostgreSQL is not installed (apt-get install postgresql)"
-        if os.environ.get("CI") == "true":
-            pytest.fail(reason)
-        pytest.skip(reason)
+        skip_or_fail_in_ci("PostgreSQL is not installed (apt-get install postgresql)")
     return Path(found[-1]).resolve().parent
 
 
