@@ -52,6 +52,7 @@ function Headlines({ data: { step_ms, shares, ranks, bubbles } }) {
   const pairs = [
     [
       "Median step",
+      // Slower, the rate would read "1 s/step", which only repeats the duration.
       step_ms
         ? html`${formatDuration(step_ms / 1e3)} <small>${step_ms < 990 && formatStepRate(1e3 / step_ms)}</small>`
         : null,
