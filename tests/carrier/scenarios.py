@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -14,6 +13,7 @@ import numpy as np
 from rankwatch.collectives import cpu_barrier
 from rankwatch.collectives.carrier import Carrier, Graph
 from rankwatch.collectives.errors import BarrierTimeout, CollectiveError
+from tests.support.ports import free_port
 
 
 def same(item):
@@ -199,11 +199,8 @@ def newcomer(rank):
 def main():
     prefix = os.environ["RANKWATCH_JOB"]
     jobs = [argument.split(":") for argument in sys.argv[1:]]
-    probes = [socket.create_server(("127.0.0.1", 0)) for _ in jobs]
-    ports = [str(probe.getsockname()[1]) for probe in probes]
-    for probe in probes:
-        probe.close()
-    for (name, size), port in zip(jobs, ports, strict=True):
+    for name, size in jobs:
+        port = str(free_port())
         for rank in range(int(size)):
             if os.fork() == 0:
                 os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE=size)

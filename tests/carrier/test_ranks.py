@@ -11,7 +11,8 @@ from tests.support.jobs import Job, forked, run_to_end, unique_name, watched
 from tests.support.server import wait_until
 
 SCENARIOS = Path(__file__).with_name("scenarios.py")
-EXAMPLE = Path(__file__).parents[2] / "examples" / "pipeline_1f1b.py"
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "pipeline_1f1b.py"
 SIZES = {
     "both_forms": 4,
     "retried": 3,
@@ -58,7 +59,7 @@ class Scenario:
 def scenario(server, tmp_path_factory):
     prefix = unique_name("carrier")
     command = [sys.executable, SCENARIOS, *(f"{name}:{size}" for name, size in SIZES.items())]
-    env = {"RANKWATCH_SERVER": server.url, "RANKWATCH_JOB": prefix}
+    env = {"RANKWATCH_SERVER": server.url, "RANKWATCH_JOB": prefix, "PYTHONPATH": ROOT}
     with Job(tmp_path_factory.mktemp("carrier"), command, env) as job:
         yield lambda name: Scenario(server, job, prefix, name)
 

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 from rankwatch.cli.remote import get_json
 from tests.client.programs import EXAMPLE, assert_nothing_left, scenario, wait_for_status
-from tests.support.jobs import RANKWATCH, Job, free_port, run_to_end, torchrun, unique_name, watched
+from tests.support.jobs import RANKWATCH, Job, run_to_end, torchrun, unique_name, watched
+from tests.support.ports import free_port
 from tests.support.server import ServerProcess
 
 UNTIL_END = ["sh", "-c", "while [ ! -e end ]; do sleep 0.05; done"]

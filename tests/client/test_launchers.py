@@ -11,7 +11,8 @@ from tests.client.programs import (
     wait_for_status,
     warnings_of,
 )
-from tests.support.jobs import RANKWATCH, Job, forked, free_port, torchrun, unique_name, watched
+from tests.support.jobs import RANKWATCH, Job, forked, torchrun, unique_name, watched
+from tests.support.ports import free_port
 
 JOINING = SCRIPTS / "joining.py"
 

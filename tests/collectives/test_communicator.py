@@ -8,7 +8,7 @@ import pytest
 from rankwatch import collectives
 from tests.collectives.contract import PROMISES
 from tests.standin import building
-from tests.support.jobs import free_port
+from tests.support.ports import free_port
 from tests.support.stage import Stage
 
 MODULE = "tests.collectives.plays"

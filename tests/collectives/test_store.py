@@ -11,7 +11,8 @@ from rankwatch.collectives import hub
 from rankwatch.collectives.errors import BarrierTimeout, CollectiveError, CollectiveTimeout
 from rankwatch.collectives.placement import Placement
 from rankwatch.collectives.store import Store
-from tests.support.jobs import free_port, run_to_end, torchrun
+from tests.support.jobs import run_to_end, torchrun
+from tests.support.ports import free_port
 
 LONG_S = 60
 

@@ -10,7 +10,8 @@ import httpx
 import pytest
 
 from tests.packaging.building import CHECKOUT, run, tracked_files
-from tests.support.jobs import Job, free_port
+from tests.support.jobs import Job
+from tests.support.ports import free_port
 from tests.support.server import wait_until
 
 TRAIN = """\

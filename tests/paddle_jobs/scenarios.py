@@ -6,7 +6,6 @@ A job whose NAME begins with `plain-` runs without rankwatch.
 import gc
 import json
 import os
-import socket
 import sys
 import time
 from pathlib import Path
@@ -14,6 +13,8 @@ from pathlib import Path
 import paddle
 import paddle.distributed as dist
 from paddle.distributed import all_reduce, fleet, init_parallel_env, new_group
+
+from tests.support.ports import free_port
 
 SPARE_PORTS, STORES = [], []
 
@@ -165,10 +166,7 @@ def main():
     gc.freeze()
     prefix = os.environ.get("RANKWATCH_JOB", "")
     for name, size in (argument.split(":") for argument in sys.argv[1:]):
-        probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(4)]
-        port, *SPARE_PORTS[:] = [probe.getsockname()[1] for probe in probes]
-        for probe in probes:
-            probe.close()
+        port, *SPARE_PORTS[:] = [free_port() for _ in range(4)]
         endpoints = [f"127.0.0.1:{6170 + rank}" for rank in range(int(size))]
         for rank, endpoint in enumerate(endpoints):
             if os.fork() == 0:

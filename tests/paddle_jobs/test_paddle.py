@@ -10,7 +10,8 @@ from tests.client.programs import wait_for_status, warnings_of
 from tests.support.jobs import Job, unique_name, watched
 
 SCENARIOS = Path(__file__).with_name("scenarios.py")
-EXAMPLE = Path(__file__).parents[2] / "examples" / "paddle_train.py"
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "paddle_train.py"
 HEALTHY = ["operations:3", "training:2", "compiled:2"]
 
 
@@ -44,7 +45,7 @@ def jobs(server, tmp_path_factory):
     prefix = unique_name("paddle")
     command = [sys.executable, SCENARIOS, *HEALTHY, *(f"plain-{each}" for each in HEALTHY)]
     command += ["late:2", "mismatch:3", "crash:2", "stall:3"]
-    env = {"RANKWATCH_SERVER": server.url, "RANKWATCH_JOB": prefix}
+    env = {"RANKWATCH_SERVER": server.url, "RANKWATCH_JOB": prefix, "PYTHONPATH": ROOT}
     with Job(tmp_path_factory.mktemp("paddle"), command, env) as job:
         yield Jobs(server, job, prefix)
 

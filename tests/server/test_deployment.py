@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from rankwatch.cli.remote import RemoteError, job_path, open_response, request_j
 from rankwatch.protocol.batch import encode_batch
 from rankwatch.protocol.endpoint import INGEST_PATH
 from tests.support.batches import Host, event
+from tests.support.ports import free_port
 from tests.support.server import ServerProcess, wait_until
 
 LOCATION = Path(__file__).parents[2] / "examples/deploy/nginx.conf"
@@ -98,8 +98,7 @@ def test_the_doctor_tries_the_token(secure, trusted, token, result, words):
 
 def test_the_example_for_nginx_works(secure, tmp_path, capsys):
     need("nginx")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     location = LOCATION.read_text().replace("http://127.0.0.1:8642", secure.url)
     (tmp_path / "nginx.conf").write_text(NGINX.format(port=port, location=location))
     command = ["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]

@@ -7,11 +7,11 @@ other with it. The exit status is that of the first to fail.
 import gc
 import os
 import runpy
-import socket
 import sys
 
 import torch
 import torch.distributed
+from ports import free_port  # beside this script
 
 
 def main() -> None:
@@ -21,8 +21,7 @@ def main() -> None:
     torch.set_num_threads(1)
     for module in os.environ.get("PRELOAD", "").split():
         __import__(module)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        os.environ.setdefault("MASTER_PORT", str(probe.getsockname()[1]))
+    os.environ.setdefault("MASTER_PORT", str(free_port()))
     os.environ.update(MASTER_ADDR="127.0.0.1", WORLD_SIZE=str(world_size))
     gc.freeze()  # or each rank's exit walks, and so copies, all of torch
     for rank in range(world_size):

@@ -8,7 +8,6 @@ Leaving the block kills whatever is left of the job.
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -18,15 +17,12 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.ports import free_port
+
 Word = str | int | Path
 RANKWATCH = (sys.executable, "-m", "rankwatch")
 _MARK = "TEST_JOB_MARK"
 _FORK_RANKS = Path(__file__).with_name("fork_ranks.py")
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def unique_name(stem: str) -> str:

@@ -8,24 +8,21 @@ import atexit
 import gc
 import json
 import os
-import socket
 import sys
 import time
 from pathlib import Path
 
 import rankwatch
+from tests.support.ports import free_port
 
 
 def perform(functions):
     """Arguments: a server's URL or "-", a prefix for the jobs' names, and NAME:RANKS for each."""
     server, prefix, *plays = sys.argv[1:]
-    probes = [socket.create_server(("127.0.0.1", 0)) for _ in plays]
-    ports = [probe.getsockname()[1] for probe in probes]
-    for probe in probes:
-        probe.close()
     gc.freeze()
     children = {}
-    for play, port in zip(plays, ports, strict=True):
+    for play in plays:
+        port = free_port()
         name, _, size = play.partition(":")
         for rank in range(int(size)):
             if (pid := os.fork()) == 0:

@@ -4,12 +4,12 @@ import os
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from tests.support.ports import free_port
 from tests.support.programs import skip_or_fail_in_ci
 from tests.support.server import wait_until
 
@@ -32,8 +32,7 @@ class Postgres:
         if os.geteuid() == 0:  # it refuses to run as root
             shutil.chown(self._folder, "postgres")
             self._as |= {"user": "postgres", "group": "postgres", "extra_groups": []}
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> "Postgres":
