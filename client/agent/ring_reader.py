@@ -156,11 +156,15 @@ class RingReader:
 
     def _still_open(self, records: Table, finished: Table) -> Table:
         """Without rows that are half written, or that their writer had logged and not yet freed."""
+        logged = self._finished_ids
+        if len(finished):
+            logged = logged.union(finished["id"].tolist())
+            # A fresh look: one may have begun, and been logged, since `records` were read.
+            present = self._open["stamp"].copy()
+            self._finished_ids = logged.intersection(present[present != 0].tolist())
         if not len(records):
             return records
         stamps, checks, ids = (records[name].tolist() for name in ("stamp", "check", "id"))
-        logged = self._finished_ids.union(finished["id"].tolist()).intersection(ids)
-        self._finished_ids = logged
         kept = [
             check == stamp & ring.CHECK_MASK and id_ not in logged
             for stamp, check, id_ in zip(stamps, checks, ids, strict=True)

@@ -145,6 +145,28 @@ def test_an_agent_killed_at_any_line_leaves_each_event_in_one_block(tmp_path):
     assert line > 40
 
 
+def test_an_operation_that_is_logged_during_a_read_is_not_open_at_the_next(tmp_path, monkeypatch):
+    host = Host(tmp_path / "rings")
+    reader = RingReader(str(host.path))
+    drain_log = reader._drain_log
+
+    def drain_after_a_write_that_stops_short_of_freeing_its_slot():
+        operation = host.recorder.begin(host.group, CALL, 0)
+        slot = slice(operation.offset, operation.offset + RECORD.size)
+        record = host.memory[slot]
+        host.recorder.finish(operation, State.COMPLETED)
+        host.memory[slot] = record
+        return drain_log()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            reader, "_drain_log", drain_after_a_write_that_stops_short_of_freeing_its_slot
+        )
+        assert reader.read(0)[2]["seq"].tolist() == [1]
+    host.recorder.begin(host.group, CALL, 0)
+    assert [reader.read(0)[1]["seq"].tolist() for _ in range(2)] == [[2], [2]]
+
+
 def test_a_ring_is_read_whole_while_its_rank_writes_at_full_speed(tmp_path):
     host = Host(tmp_path / "rings", Layout(log_slots=1024))
     if (pid := os.fork()) == 0:
