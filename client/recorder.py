@@ -31,7 +31,8 @@ from rankwatch.protocol.vocabulary import (
 
 _KEPT_DESTROYED_GROUPS = 32  # their lanes show who left a group early
 _CUDA_ERROR = re.compile("cuda.?error", re.IGNORECASE)
-_EMPTY_RECORD = bytes(RECORD.size)
+_STAMP_BYTES = 8
+_NO_STAMP = bytes(_STAMP_BYTES)
 _EMPTY_LANE = bytes(LANE.size)
 _LANE_KINDS: dict[int, LaneKind] = {Op.SEND: LaneKind.SEND, Op.RECV: LaneKind.RECV}
 _PHASES: dict[int, Phase] = {
@@ -183,7 +184,7 @@ class Recorder:
                     operation.phase = "first_collective"
             if self.writer.free_open:
                 operation.offset = self.writer.free_open.popleft()
-                self._write(operation.offset, operation.id, operation)
+                self._publish_open(operation)
             else:
                 words[Word.BLIND] += 1
             # After the open record, so that a reader never takes the operation for finished.
@@ -244,7 +245,7 @@ class Recorder:
                 lane.finished = operation.seq
                 self._publish_lane(lane)
             if operation.offset:
-                self._memory[operation.offset : operation.offset + RECORD.size] = _EMPTY_RECORD
+                self._memory[operation.offset : operation.offset + _STAMP_BYTES] = _NO_STAMP
                 self.writer.free_open.append(operation.offset)
             else:
                 self._words[Word.BLIND] -= 1
@@ -336,12 +337,14 @@ class Recorder:
         self._write(self._log_offset + index % self._log_slots * RECORD.size, index + 1, operation)
         self._words[Word.HEAD] = self._logged
 
-    def _write(self, offset: int, stamp: int, op: Operation) -> None:
-        self._memory[offset : offset + RECORD.size] = RECORD.pack(
-            stamp, op.started_ns, op.blocked_ns, op.finished_ns, op.state, op.flags, 0,
-            op.step & CHECK_MASK, op.id, op.enqueued_ns, op.group, op.seq, op.site, *op.call,
-            stamp & CHECK_MASK,
-        )  # fmt: skip
+    def _publish_open(self, operation: Operation) -> None:
+        """The stamp goes last and alone: one copy stores its bytes in any order."""
+        record, body = _packed(operation.id, operation), operation.offset + _STAMP_BYTES
+        self._memory[body : operation.offset + RECORD.size] = record[_STAMP_BYTES:]
+        self._memory[operation.offset : body] = record[:_STAMP_BYTES]
+
+    def _write(self, offset: int, stamp: int, operation: Operation) -> None:
+        self._memory[offset : offset + RECORD.size] = _packed(stamp, operation)
 
     def _tell_connection(
         self,
@@ -357,3 +360,11 @@ class Recorder:
                 self.rank, operation.group, phase, state, began_ns // 1000, duration_ns, error
             )
         )
+
+
+def _packed(stamp: int, op: Operation) -> bytes:
+    return RECORD.pack(
+        stamp, op.started_ns, op.blocked_ns, op.finished_ns, op.state, op.flags, 0,
+        op.step & CHECK_MASK, op.id, op.enqueued_ns, op.group, op.seq, op.site, *op.call,
+        stamp & CHECK_MASK,
+    )  # fmt: skip

@@ -167,6 +167,24 @@ def test_an_operation_that_is_logged_during_a_read_is_not_open_at_the_next(tmp_p
     assert [reader.read(0)[1]["seq"].tolist() for _ in range(2)] == [[2], [2]]
 
 
+@pytest.mark.parametrize("order", [(0, 1, 3, 2), (2, 1, 3, 0)])
+def test_an_open_record_is_never_seen_in_part_in_whatever_order_a_copy_stores(tmp_path, order):
+    host = Host(tmp_path / "rings")
+    reader = RingReader(str(host.path))
+    seen = set()
+
+    class StoresInPieces:
+        def __setitem__(self, where, data):
+            for piece in order:
+                start, part = where.start + 32 * piece, data[32 * piece : 32 * piece + 32]
+                host.memory[start : start + len(part)] = part
+                seen.add(tuple(reader.read(0)[1][["seq", "group", "count"]].tolist()))
+
+    host.recorder._memory = StoresInPieces()
+    host.communicate(1)
+    assert seen == {(), ((1, 1, 8),)}
+
+
 def test_a_ring_is_read_whole_while_its_rank_writes_at_full_speed(tmp_path):
     host = Host(tmp_path / "rings", Layout(log_slots=1024))
     if (pid := os.fork()) == 0:
