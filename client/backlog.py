@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from rankwatch.client.ring_writer import RingWriter
+from rankwatch.client.slots import Table
 from rankwatch.protocol.ring import BACKLOG, Word
 from rankwatch.protocol.vocabulary import Held
 
@@ -58,13 +59,13 @@ class Backlog:
             self._publish(site, kind, row)
 
     def _new_row(self, site: int, kind: Held) -> _Row | None:
-        free = self._writer.free_backlog
-        if not free:
+        offset = self._writer.slots.take(Table.BACKLOG)
+        if not offset:
             idle = next((key for key, row in list(self._rows.items()) if row.count == 0), None)
             if idle is None:
                 return None
-            free.append(self._rows.pop(idle).offset)
-        row = self._rows[site, kind] = _Row(free.popleft())
+            offset = self._rows.pop(idle).offset
+        row = self._rows[site, kind] = _Row(offset)
         return row
 
     def _publish(self, site: int, kind: Held, row: _Row) -> None:

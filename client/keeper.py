@@ -3,12 +3,11 @@
 import fcntl
 import os
 import shutil
-import subprocess
 import sys
 import time
 
-import rankwatch
 from rankwatch.client import job_folder
+from rankwatch.client.detached import start_detached
 from rankwatch.client.safety import warn_once
 from rankwatch.client.settings import Settings
 from rankwatch.protocol.ring import RING_SUFFIX
@@ -78,26 +77,7 @@ class AgentKeeper:
         environ |= {
             name: os.path.abspath(environ[name]) for name in _PATH_SETTINGS if environ.get(name)
         }
-        environ.pop("RANKWATCH_HOME", None)
         # That of `rankwatch run` has NumPy, but may be missing in a container or on another host.
         python = shutil.which(environ.get("RANKWATCH_PYTHON", "")) or sys.executable
-        home = os.path.dirname(os.path.dirname(os.path.abspath(rankwatch.__file__)))
-        # Appended, so that the folder we came from cannot shadow that Python's own packages.
-        program = (
-            f"import sys; sys.path.append({home!r}); "
-            "from rankwatch.client.agent.start import start; start()"
-        )
-        # Through a shell's `&` and in a session of its own, the agent is nobody's child, holds
-        # none of the job's pipes, and outlives a launcher that kills the rank's process group.
-        command = [python, "-c", program, "rankwatch-agent", self.folder]
-        subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", *command],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env=environ,
-            pass_fds=[lock],
-            start_new_session=True,
-            check=False,
-        )
+        entry = "rankwatch.client.agent.start:start"
+        start_detached(python, entry, ["rankwatch-agent", self.folder], environ, lock)

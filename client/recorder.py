@@ -8,6 +8,7 @@ import os
 import re
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic_ns
 from typing import Literal, NamedTuple
@@ -15,6 +16,7 @@ from typing import Literal, NamedTuple
 from rankwatch.client.backlog import Backlog
 from rankwatch.client.ring_writer import RingWriter
 from rankwatch.client.sites import Sites
+from rankwatch.client.slots import OwnSlots, Slots, Table
 from rankwatch.client.user_code import CodeMap
 from rankwatch.protocol.facts import Connection, Group, Handling, Phase
 from rankwatch.protocol.names import storable
@@ -29,7 +31,8 @@ from rankwatch.protocol.vocabulary import (
     State,
 )
 
-_KEPT_DESTROYED_GROUPS = 32  # their lanes show who left a group early
+KEPT_DESTROYED_GROUPS = 32  # their lanes show who left a group early
+MAX_ERROR_CHARS = 1000
 _CUDA_ERROR = re.compile("cuda.?error", re.IGNORECASE)
 _STAMP_BYTES = 8
 _NO_STAMP = bytes(_STAMP_BYTES)
@@ -68,6 +71,7 @@ class Lane:
     flags: int = 0
     entered: int = 0
     finished: int = 0
+    has_future: dict[int, bool] = field(default_factory=dict)  # by op, as its hook has learnt
 
 
 @dataclass(slots=True)
@@ -104,19 +108,28 @@ class Recorder:
         self.writer = writer
         self.sites = Sites(code_map, writer.tell)
         self.backlog = Backlog(writer)
-        self.communications = 0  # collectives, sends and receives begun
-        self.transfers = 0  # those of them that carry data
         self.steps_are_marked = False
         self._memory = writer.memory
         self._words = writer.words
-        self._log_offset = writer.layout.log_offset
-        self._log_slots = writer.layout.log_slots
         self._pid = os.getpid()
-        self._logged = 0
         self._destroyed: deque[RecordedGroup] = deque()
         self._last_handled = (0, 0)
         # Re-entrant, because the garbage collector and signal handlers interrupt us.
         self._lock = threading.RLock()
+
+    @property
+    def communications(self) -> int:
+        return self.writer.slots.communications
+
+    @property
+    def transfers(self) -> int:
+        return self.writer.slots.transfers
+
+    def share_ring(self, take_over: Callable[[OwnSlots], Slots]) -> None:
+        """Let a second writer keep the slots, which both then draw on."""
+        with self._lock:
+            assert isinstance(self.writer.slots, OwnSlots), "the ring has a second writer already"
+            self.writer.slots = take_over(self.writer.slots)
 
     def add_group(self, fact: Group, members: list[int], entered: int = 0) -> RecordedGroup:
         """Start a group's frontier. `entered` counts the collectives that it ran before us."""
@@ -132,12 +145,12 @@ class Recorder:
             group.collectives.flags |= LaneFlag.DESTROYED
             self._publish_lane(group.collectives)
             self._destroyed.append(group)
-            if len(self._destroyed) > _KEPT_DESTROYED_GROUPS:
+            if len(self._destroyed) > KEPT_DESTROYED_GROUPS:
                 oldest = self._destroyed.popleft()
                 for lane in (oldest.collectives, *oldest.peers.values()):
                     if lane.offset:
                         self._memory[lane.offset : lane.offset + LANE.size] = _EMPTY_LANE
-                        self.writer.free_lanes.append(lane.offset)
+                        self.writer.slots.give_back(Table.LANES, lane.offset)
                         lane.offset = 0
 
     def count_earlier(self, group: RecordedGroup, call: Call, count: int) -> None:
@@ -163,7 +176,8 @@ class Recorder:
         words = self._words
         with self._lock:
             now_ns = words[Word.PROGRESS_NS] = monotonic_ns()
-            number = words[Word.OPERATIONS] = words[Word.OPERATIONS] + 1
+            slots = self.writer.slots
+            number = slots.count_operation(call.op < FIRST_LIFECYCLE, call.elements > 0)
             operation = Operation(
                 number, now_ns, group.fact.id, 0, site, call, words[Word.STEP], flags | Flag.WAITING
             )
@@ -177,16 +191,14 @@ class Recorder:
             else:
                 lane = operation.lane = self._lane_for(group, call)
                 operation.seq = lane.entered = lane.entered + 1
-                self.communications += 1
-                self.transfers += call.elements > 0
                 if not group.used:
                     group.used = True
                     operation.phase = "first_collective"
-            if self.writer.free_open:
-                operation.offset = self.writer.free_open.popleft()
+            operation.offset = slots.take(Table.OPEN)
+            if operation.offset:
                 self._publish_open(operation)
             else:
-                words[Word.BLIND] += 1
+                slots.count(Word.BLIND, 1)
             # After the open record, so that a reader never takes the operation for finished.
             if operation.lane is not None:
                 self._publish_lane(operation.lane)
@@ -224,7 +236,7 @@ class Recorder:
         finished_ns: int = 0,
     ) -> None:
         """Move an operation to the log, as of now or `finished_ns`. Only the first call counts."""
-        message = storable(str(error), 1000) if error else ""
+        message = storable(str(error), MAX_ERROR_CHARS) if error else ""
         with self._lock:
             if operation.finished_ns:
                 return
@@ -239,16 +251,16 @@ class Recorder:
                 # Here the flag says that the rank's own device broke, and not the communication.
                 is_broken = _CUDA_ERROR.search(message) is not None
                 operation.flags = operation.flags & ~Flag.OPAQUE | Flag.OPAQUE * is_broken
-            self._log(operation)
+            self.writer.slots.log(_packed(0, operation))
             lane = operation.lane
             if lane is not None and state == State.COMPLETED and operation.seq > lane.finished:
                 lane.finished = operation.seq
                 self._publish_lane(lane)
             if operation.offset:
                 self._memory[operation.offset : operation.offset + _STAMP_BYTES] = _NO_STAMP
-                self.writer.free_open.append(operation.offset)
+                self.writer.slots.give_back(Table.OPEN, operation.offset)
             else:
-                self._words[Word.BLIND] -= 1
+                self.writer.slots.count(Word.BLIND, -1)
         if operation.phase:
             # A device's library connects inside the call, so its return ends the connection.
             connected = state == State.COMPLETED or operation.flags & Flag.DEVICE
@@ -280,7 +292,7 @@ class Recorder:
         operation.started_ns = began_ns
         operation.finished_ns = monotonic_ns()
         with self._lock:
-            self._log(operation)
+            self.writer.slots.log(_packed(0, operation))
 
     def step(self) -> None:
         self._words[Word.STEP] += 1
@@ -299,8 +311,8 @@ class Recorder:
     def count_lost(self, *, blind: bool) -> None:
         """Count an operation that was not recorded. `blind` says that the frontier is now wrong."""
         with self._lock:
-            self._words[Word.LOST] += 1
-            self._words[Word.BLIND] += blind
+            self.writer.slots.count(Word.LOST, 1)
+            self.writer.slots.count(Word.BLIND, blind)
 
     def _lane_for(self, group: RecordedGroup, call: Call) -> Lane:
         kind = _LANE_KINDS.get(call.op)
@@ -314,14 +326,9 @@ class Recorder:
         return lane
 
     def _new_lane(self, group: int, peer: int, kind: int) -> Lane:
-        if not self.writer.free_lanes:
-            self._words[Word.BLIND] += 1
-            return Lane(0, group, peer, kind)
-        offset = self.writer.free_lanes.popleft()
-        used = (offset - self.writer.layout.lanes_offset) // LANE.size + 1
-        self._words[Word.LANES_USED] = max(used, self._words[Word.LANES_USED])
-        lane = Lane(offset, group, peer, kind)
-        LANE.pack_into(self._memory, offset, group, peer, kind, 0, 0, 0)
+        lane = Lane(self.writer.slots.take(Table.LANES), group, peer, kind)
+        self.writer.slots.count(Word.BLIND, not lane.offset)
+        self._publish_lane(lane)
         return lane
 
     def _publish_lane(self, lane: Lane) -> None:
@@ -330,12 +337,6 @@ class Recorder:
             self._memory[lane.offset : lane.offset + LANE.size] = LANE.pack(
                 lane.group, lane.peer, lane.kind, lane.flags, lane.entered, lane.finished
             )
-
-    def _log(self, operation: Operation) -> None:
-        index = self._logged
-        self._logged = index + 1
-        self._write(self._log_offset + index % self._log_slots * RECORD.size, index + 1, operation)
-        self._words[Word.HEAD] = self._logged
 
     def _publish_open(self, operation: Operation) -> None:
         """The stamp goes last and alone: one copy stores its bytes in any order."""

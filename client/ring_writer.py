@@ -1,4 +1,4 @@
-"""Creates a rank's ring and notes files, and hands out their slots."""
+"""Creates a rank's ring and notes files, and writes the notes."""
 
 import contextlib
 import json
@@ -6,25 +6,25 @@ import mmap
 import os
 import threading
 import time
-from collections import deque
 from dataclasses import asdict
 
 from rankwatch.client.job_folder import create_file, remove_if_unused
+from rankwatch.client.slots import OwnSlots, Slots
 from rankwatch.protocol import ring
 from rankwatch.protocol.facts import FACT_KINDS, Fact
 from rankwatch.protocol.ring import Layout, Word
 
-_MAX_NOTES_BYTES = 64 << 20
+MAX_NOTES_BYTES = 64 << 20
 
 
 class RingWriter:
     def __init__(self, folder: str, layout: Layout, join: dict[str, object]) -> None:
         stem = self._stem = os.path.join(folder, f"{os.getpid()}-{time.monotonic_ns()}")
         self.layout = layout
-        self._notes_path = stem + ring.NOTES_SUFFIX
-        self._notes_bytes = 0
+        self.ring_path = stem + ring.RING_SUFFIX
+        self.notes_path = stem + ring.NOTES_SUFFIX
         try:
-            os.close(create_file(self._notes_path))
+            os.close(create_file(self.notes_path))
             self.append_note("join", join)
             self.memory = _allocate(stem + ".new", layout.total_bytes)
             self.words = memoryview(self.memory)[: ring.HEADER_BYTES].cast("Q")
@@ -34,16 +34,11 @@ class RingWriter:
             self.words[Word.OPEN_SLOTS] = layout.open_slots
             self.words[Word.LANE_SLOTS] = layout.lane_slots
             self.words[Word.BACKLOG_SLOTS] = layout.backlog_slots
-            os.rename(stem + ".new", stem + ring.RING_SUFFIX)
+            os.rename(stem + ".new", self.ring_path)
         except OSError:
             self.remove()
             raise
-        # The offsets of the slots that are free.
-        self.free_open = deque(range(layout.open_offset, layout.log_offset, ring.RECORD.size))
-        self.free_lanes = deque(range(layout.lanes_offset, layout.backlog_offset, ring.LANE.size))
-        self.free_backlog = deque(
-            range(layout.backlog_offset, layout.open_offset, ring.BACKLOG.size)
-        )
+        self.slots: Slots = OwnSlots(self.memory, self.words, layout)
 
     def remove(self) -> None:
         """Remove the files, which is the agent's task wherever there is one."""
@@ -59,8 +54,8 @@ class RingWriter:
         try:
             (self._replace_note if is_replaced else self.append_note)(kind, asdict(fact))
         except OSError:
-            self.words[Word.LOST] += 1
-            self.words[Word.BLIND] += not is_replaced
+            self.slots.count(Word.LOST, 1)
+            self.slots.count(Word.BLIND, not is_replaced)
 
     def _replace_note(self, kind: str, body: dict[str, object]) -> None:
         draft = f"{self._stem}.{kind}-{threading.get_native_id()}"
@@ -75,11 +70,10 @@ class RingWriter:
 
     def append_note(self, kind: str, body: dict[str, object]) -> None:
         line = json.dumps([kind, body]).encode() + b"\n"
-        self._notes_bytes += len(line)
-        if self._notes_bytes > _MAX_NOTES_BYTES:
-            raise OSError("the notes file is full")
         # Opened each time: a descriptor that the program closed could come to mean its own file.
-        with open(os.open(self._notes_path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+        with open(os.open(self.notes_path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+            if os.fstat(file.fileno()).st_size + len(line) > MAX_NOTES_BYTES:
+                raise OSError("the notes file is full")
             file.write(line)
 
 

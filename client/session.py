@@ -7,6 +7,7 @@ import os
 import platform
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 
 import rankwatch
@@ -52,6 +53,7 @@ class Session:
         self._keeper = AgentKeeper(folder, settings)
         self.housekeeper = Housekeeper(self.recorder, self._farewell, self._keeper)
         self._closed = False
+        self.on_leaving: list[Callable[[], None]] = []
         self._keeper.check()
         self.housekeeper.start()
 
@@ -96,6 +98,8 @@ class Session:
         self.housekeeper.stop()
         now_us = time.monotonic_ns() // 1000
         self.recorder.writer.tell(Ending(self.recorder.rank, now_us, exited_us=now_us, code=0))
+        for callback in self.on_leaving:
+            callback()
 
 
 def join(

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from rankwatch.protocol.endpoint import DEFAULT_SERVER, check_server_url, check_token
 from rankwatch.protocol.names import MAX_JOB_NAME_CHARS, check_job_name, storable
 
+HOOKS = ("auto", "native", "python")  # the values of RANKWATCH_HOOK
 _MADE_UP_RUN_ID = re.compile(r"none|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|")
 _REPORTED_SETTING = re.compile(
     r"(TORCH_)?(NCCL|GLOO)_\w+|MASTER_(ADDR|PORT)|LOCAL_RANK|CUDA_VISIBLE_DEVICES|PADDLE_MASTER"

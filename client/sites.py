@@ -9,7 +9,7 @@ from rankwatch.client.user_code import MAX_SITE_CHARS, CodeMap, Owner, site_text
 from rankwatch.protocol.facts import Fact, Site
 from rankwatch.protocol.names import content_id, storable
 
-_MAX_CACHED = 20000
+MAX_CACHED = 20000
 _USER = Owner.USER
 
 
@@ -26,7 +26,7 @@ class Sites:
         path = frame.f_code.co_filename
         owner = self._owners.get(path)
         if owner is None:
-            if len(self._owners) >= _MAX_CACHED:
+            if len(self._owners) >= MAX_CACHED:
                 self._owners.clear()
             owner = self._owners[path] = self.code_map.owner(path)
         return owner
@@ -39,17 +39,22 @@ class Sites:
             frame = self._nearest(sys._current_frames().get(threading.main_thread().ident or 0))
             if frame is None:
                 return 0
+        return self.at(frame, frame.f_lasti)
+
+    def at(self, frame: FrameType, instruction: int) -> int:
+        """The id of an instruction of the frame, which another thread may be running meanwhile."""
         code = frame.f_code
-        key = (id(code), frame.f_lasti)
+        key = (id(code), instruction)
         cached = self._by_instruction.get(key)
         if cached is None:
-            if len(self._by_instruction) >= _MAX_CACHED:
+            if len(self._by_instruction) >= MAX_CACHED:
                 self._by_instruction.clear()
             # After a graph break, Dynamo renames the rest of the user's function.
             function = code.co_name
             while function.startswith("torch_dynamo_resume_in_"):
                 function = function.removeprefix("torch_dynamo_resume_in_").rpartition("_at_")[0]
-            text = site_text((code.co_filename, frame.f_lineno, function))
+            lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
+            text = site_text((code.co_filename, next(lines, None) or code.co_firstlineno, function))
             cached = self._by_instruction[key] = (self.intern(text, code.co_filename), code)
         return cached[0]
 
@@ -72,7 +77,7 @@ class Sites:
         text = storable(text, MAX_SITE_CHARS)
         site = content_id(text)
         if site not in self._texts:
-            if not path and len(self._texts) >= _MAX_CACHED:
+            if not path and len(self._texts) >= MAX_CACHED:
                 return 0
             self._texts[site] = text
             self._tell(Site(site, text, storable(path, 500)))

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.hooks import CACHE, HOOKS, built_hook
+
 # A developer's own settings would send the tests' jobs to a real server.
 for _setting in ("SERVER", "TOKEN", "JOB", "DB", "HOST", "PORT", "HANG_AFTER", "STARTUP_AFTER"):
     os.environ.pop(f"RANKWATCH_{_setting}", None)
@@ -13,6 +15,8 @@ for _setting in ("READ_TOKEN", "PUBLIC_URL", "TLS_CERT", "TLS_KEY", "WEBHOOK"):
     os.environ.pop(f"RANKWATCH_{_setting}", None)
 os.environ["RANKWATCH_STRICT"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["RANKWATCH_CACHE_DIR"] = str(CACHE)
+os.environ["RANKWATCH_HOOK"] = "python"  # unless a test asks for `hook`; so none starts a build
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
@@ -31,3 +35,13 @@ def server(tmp_path_factory: pytest.TempPathFactory):
     with ServerProcess(tmp_path_factory.mktemp("server"), *flags) as running:
         yield running
     assert "Traceback" not in running.log, running.log
+
+
+@pytest.fixture(scope="module", params=HOOKS)
+def hook(request: pytest.FixtureRequest):
+    """Runs a test once on each hook, which the jobs that it starts inherit."""
+    if request.param == "native":
+        built_hook()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RANKWATCH_HOOK", request.param)
+        yield request.param

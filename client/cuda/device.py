@@ -6,9 +6,9 @@ from time import monotonic_ns
 
 from rankwatch.client.cuda.driver import CudaError, Driver
 
-_REFERENCE_AGE_NS = 1_000_000_000  # elapsed times are single-precision, so keep them short
+REFERENCE_AGE_NS = 1_000_000_000  # elapsed times are single-precision, so keep them short
 # More than any two crystals differ by. Estimates then err late, where each poll corrects them.
-_DRIFT = 1e-4
+DRIFT = 1e-4
 
 
 class Device:
@@ -65,14 +65,14 @@ class Device:
         if not self._reference:
             return now_ns
         since_ns = self.driver.elapsed_ns(self._reference, event)
-        estimate_ns = self._reference_ns + since_ns + int(since_ns * _DRIFT)
+        estimate_ns = self._reference_ns + since_ns + int(since_ns * DRIFT)
         bounded_ns = min(max(estimate_ns, earliest_ns), now_ns)
         self._reference_ns += bounded_ns - estimate_ns
         return bounded_ns
 
     def renew_reference(self, event: int, passed_ns: int) -> int:
         """Offer an event that has passed. Returns the one that is no longer needed, or 0."""
-        if self._reference and passed_ns - self._reference_ns < _REFERENCE_AGE_NS:
+        if self._reference and passed_ns - self._reference_ns < REFERENCE_AGE_NS:
             return event
         spare, self._reference, self._reference_ns = self._reference, event, passed_ns
         return spare

@@ -11,12 +11,12 @@ from typing import Any
 
 LIBRARY = "libcuda.so.1"
 
-_NOT_READY = 600
-_LEGACY_STREAM_IN_CAPTURE = 906
-_RELAXED_CAPTURE = 2
+NOT_READY = 600
+LEGACY_STREAM_IN_CAPTURE = 906
+RELAXED_CAPTURE = 2
 _NON_BLOCKING_STREAM = 1
 # After these the context is lost: ECC, NVLink, a kernel's fault, or the driver's own.
-_DEVICE_FAULTS = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 999})
+DEVICE_FAULTS = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 999})
 _SIGNATURES: dict[str, list[Any]] = {
     "cuCtxGetCurrent": [POINTER(c_void_p)],
     "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
@@ -40,7 +40,7 @@ _SIGNATURES: dict[str, list[Any]] = {
 class CudaError(RuntimeError):
     def __init__(self, name: str, code: int) -> None:
         super().__init__(f"{name} ({code})")
-        self.is_device_fault = code in _DEVICE_FAULTS
+        self.is_device_fault = code in DEVICE_FAULTS
 
 
 class Driver:
@@ -77,7 +77,7 @@ class Driver:
         """Within it this thread may query events. Elsewhere that breaks any graph's capture."""
         entered = self.enter(context)
         try:
-            mode = c_int(_RELAXED_CAPTURE)
+            mode = c_int(RELAXED_CAPTURE)
             self._check(self._quick.cuThreadExchangeStreamCaptureMode(byref(mode)))
             try:
                 yield
@@ -90,7 +90,7 @@ class Driver:
     def is_capturing(self, stream: int) -> bool:
         status = c_int()
         code = self._quick.cuStreamIsCapturing(stream, byref(status))
-        if code == _LEGACY_STREAM_IN_CAPTURE:
+        if code == LEGACY_STREAM_IN_CAPTURE:
             return True
         self._check(code)
         return status.value != 0
@@ -109,7 +109,7 @@ class Driver:
     def has_passed(self, event: int) -> bool:
         """Raises CudaError for a broken device, which must not look like one that is slow."""
         code = self._quick.cuEventQuery(event)
-        if code == _NOT_READY:
+        if code == NOT_READY:
             return False
         self._check(code)
         return True

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-_DOZING_S = 0.005  # a longer pause is cut short by new work
+DOZING_S = 0.005  # a longer pause is cut short by new work
 
 
 class Poller:
@@ -32,7 +32,7 @@ class Poller:
         while not self._stopping:
             self._is_dozing = True  # so that work which comes during the poll is not overslept
             delay_s = self._poll()
-            if delay_s is not None and delay_s <= _DOZING_S:
+            if delay_s is not None and delay_s <= DOZING_S:
                 self._is_dozing = False
             self._wake.wait(delay_s)
             self._wake.clear()

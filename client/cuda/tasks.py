@@ -10,8 +10,8 @@ from rankwatch.client.cuda.device import Device
 from rankwatch.client.recorder import Operation, Recorder
 from rankwatch.protocol.vocabulary import State
 
-_NOTICEABLE_WAIT_NS = 20_000
-_NEGLIGIBLE_NS = 200_000
+NOTICEABLE_WAIT_NS = 20_000
+NEGLIGIBLE_NS = 200_000
 
 
 class Outcome(NamedTuple):
@@ -81,6 +81,6 @@ class Task:
             return False
         elapsed_ns = self.line.device.driver.elapsed_ns
         return (
-            elapsed_ns(self.gate, self.end) < _NOTICEABLE_WAIT_NS
-            and elapsed_ns(self.start, self.gate) > _NEGLIGIBLE_NS
+            elapsed_ns(self.gate, self.end) < NOTICEABLE_WAIT_NS
+            and elapsed_ns(self.start, self.gate) > NEGLIGIBLE_NS
         )

@@ -24,20 +24,22 @@ from rankwatch.protocol.vocabulary import Flag, Held, State
 
 MAX_TASKS = 1024  # about as far as CUDA lets the host run ahead
 _TASKS_A_POLL = 256  # bounds how long a poll keeps the GIL
-_SHORTEST_PAUSE_S = 0.002
-_SHORTEST_PROBE_PAUSE_S = 0.0005  # a probe's end is timed by the poll, not by the device
-_LONGEST_PAUSE_S = 0.05
-_PAUSE_SHARE_OF_AGE = 0.05
-_LOOK_AHEAD = 4  # tasks; all of them once the first is in doubt
-_DOUBT_AFTER_NS = 500_000_000
-_HUNG_AFTER_NS = 2_000_000_000
-_LAST_CHANCE_S = 0.1
-_STOP_LIMIT_S = 0.3
+SHORTEST_PAUSE_S = 0.002
+SHORTEST_PROBE_PAUSE_S = 0.0005  # a probe's end is timed by the poll, not by the device
+LONGEST_PAUSE_S = 0.05
+PAUSE_SHARE_OF_AGE = 0.05
+LOOK_AHEAD = 4  # tasks; all of them once the first is in doubt
+DOUBT_AFTER_NS = 500_000_000
+HUNG_AFTER_NS = 2_000_000_000
+LAST_CHANCE_S = 0.1
+STOP_LIMIT_S = 0.3
 # The pool's growth counts as a round only when it doubles past this. It then takes more events
 # than MAX_TASKS can hold to look like a leak.
-_FIRST_ROUND_EVENTS = 511
+FIRST_ROUND_EVENTS = 511
 
 _shared: "Trace | None" = None
+# The native hook has a pool of its own. This gives its live events, and those of them in use.
+native_events: Callable[[], tuple[int, int]] | None = None
 
 
 def shared() -> "Trace":
@@ -52,7 +54,7 @@ def shared() -> "Trace":
 class Trace:
     def __init__(self, driver: Driver) -> None:
         self.pid = os.getpid()
-        self.live_events = 0  # created and not destroyed
+        self._live_events = 0
         self._driver = driver
         self._devices: dict[int, Device] = {}
         self._lines: dict[Line, None] = {}  # those with tasks
@@ -63,8 +65,14 @@ class Trace:
         self._poller: Poller | None = None
 
     @property
+    def live_events(self) -> int:
+        """Those that this process created and has not destroyed."""
+        return self._live_events + (native_events()[0] if native_events else 0)
+
+    @property
     def events_in_use(self) -> int:
-        return self.live_events - sum(each.kept_events for each in list(self._devices.values()))
+        kept = sum(each.kept_events for each in list(self._devices.values()))
+        return self._live_events - kept + (native_events()[1] if native_events else 0)
 
     @property
     def has_room(self) -> bool:
@@ -79,16 +87,16 @@ class Trace:
             if session is not None and session is not self._session:
                 self._session = session
                 session.housekeeper.add_poller(lambda: None, self.stop)
-                for _ in range(self.live_events):
+                for _ in range(self._live_events):
                     session.recorder.backlog.add(
-                        0, Held.CUDA_EVENT, _FIRST_ROUND_EVENTS.bit_length()
+                        0, Held.CUDA_EVENT, FIRST_ROUND_EVENTS.bit_length()
                     )
 
     def stop(self) -> None:
         """Let go of every task and event, in bounded time. Harmless a second time."""
         poller, self._poller = self._poller, None
         if poller is not None and self.pid == os.getpid():
-            poller.stop(_STOP_LIMIT_S)
+            poller.stop(STOP_LIMIT_S)
             self._give_up()
 
     def line(self, ordinal: int, find_error: Callable[[], BaseException | None]) -> Line:
@@ -175,7 +183,7 @@ class Trace:
     def poll(self) -> float | None:
         """Read the events. Any thread may. Returns the seconds until it is worth doing again."""
         if not self._polling.acquire(blocking=False):
-            return _SHORTEST_PAUSE_S
+            return SHORTEST_PAUSE_S
         try:
             pauses_s = [self._poll_line(line) for line in list(self._lines)]
         finally:
@@ -198,11 +206,11 @@ class Trace:
         if released >= _TASKS_A_POLL:
             return 0.0
         if not line.tasks:
-            return _SHORTEST_PAUSE_S
+            return SHORTEST_PAUSE_S
         first = line.tasks[0]
         age_s = (monotonic_ns() - max(first.enqueued_ns, first.started_ns, line.free_ns)) * 1e-9
-        shortest_s = _SHORTEST_PROBE_PAUSE_S if first.probe else _SHORTEST_PAUSE_S
-        return min(max(age_s * _PAUSE_SHARE_OF_AGE, shortest_s), _LONGEST_PAUSE_S)
+        shortest_s = SHORTEST_PROBE_PAUSE_S if first.probe else SHORTEST_PAUSE_S
+        return min(max(age_s * PAUSE_SHARE_OF_AGE, shortest_s), LONGEST_PAUSE_S)
 
     def _advance(self, line: Line) -> None:
         tasks = [task for task in self._tasks_of(line, _TASKS_A_POLL) if not task.is_over]
@@ -237,8 +245,8 @@ class Trace:
         probe = task.probe
         if probe is None or not task.started_ns:
             return None
-        is_in_doubt = monotonic_ns() - task.started_ns > _DOUBT_AFTER_NS
-        for later in tasks[position + 1 : None if is_in_doubt else position + 1 + _LOOK_AHEAD]:
+        is_in_doubt = monotonic_ns() - task.started_ns > DOUBT_AFTER_NS
+        for later in tasks[position + 1 : None if is_in_doubt else position + 1 + LOOK_AHEAD]:
             if later.has_completed():
                 return probe() or Outcome(State.COMPLETED, late=True)
         return None
@@ -271,9 +279,9 @@ class Trace:
 
     @guarded
     def _wind_up(self) -> None:
-        deadline_s = time.monotonic() + _LAST_CHANCE_S
+        deadline_s = time.monotonic() + LAST_CHANCE_S
         while self.poll() is not None and time.monotonic() < deadline_s:
-            time.sleep(_SHORTEST_PAUSE_S)
+            time.sleep(SHORTEST_PAUSE_S)
         self._give_up()
         with self._polling:
             for line in list(self._lines):
@@ -288,17 +296,17 @@ class Trace:
             tasks = [task for task in self._tasks_of(line) if not task.is_over]
             moved_ns = max(tasks[0].enqueued_ns, tasks[0].started_ns, line.free_ns) if tasks else 0
             for task in tasks:
-                if monotonic_ns() - moved_ns > _HUNG_AFTER_NS:
+                if monotonic_ns() - moved_ns > HUNG_AFTER_NS:
                     task.recorder = None
                 self.end(task, Outcome(State.UNKNOWN))
 
     def _count_events(self, change: int) -> None:
         with self._lock:
-            self.live_events += change
+            self._live_events += change
             if self._session is not None:
                 backlog = self._session.recorder.backlog
                 if change > 0:
-                    doublings = max(self.live_events, _FIRST_ROUND_EVENTS).bit_length()
+                    doublings = max(self._live_events, FIRST_ROUND_EVENTS).bit_length()
                     backlog.add(0, Held.CUDA_EVENT, doublings)
                 else:
                     backlog.release(0, Held.CUDA_EVENT)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
-from rankwatch.client.pytorch.operators import Codes, Operator
+from rankwatch.client.pytorch.operators import Codes, Operator, find_operators
 from rankwatch.client.recorder import Operation
 
 
@@ -42,24 +42,10 @@ def hide_from_dynamo(torch: Any, function: Callable[..., Any]) -> None:
 def install(torch: Any, find_observer: Callable[[], Observer | None]) -> object:
     """Hook every operator or, raising, none. The hook lasts as long as the result is kept."""
     library = torch.library.Library("c10d", "IMPL")
-    codes = Codes(torch)
-    hooked = set()
     try:
-        for qualified_name in torch._C._dispatch_get_all_op_names():
-            namespace, _, name = qualified_name.partition("::")
-            if namespace != "c10d":
-                continue
-            packet, _, overload_name = name.partition(".")
-            overload = getattr(getattr(torch.ops.c10d, packet), overload_name or "default")
-            argument_names = [argument.name for argument in overload._schema.arguments]
-            if "process_group" in argument_names:
-                kernel = _kernel(
-                    torch, overload, Operator(name, argument_names, codes), find_observer
-                )
-                library.impl(name, kernel, "BackendSelect", with_keyset=True)
-                hooked.add(name)
-        if "allreduce_" not in hooked:
-            raise LookupError("it has no c10d::allreduce_ operator")
+        for operator in find_operators(torch, Codes(torch)):
+            kernel = _kernel(torch, operator, find_observer)
+            library.impl(operator.name, kernel, "BackendSelect", with_keyset=True)
     except Exception:
         library._destroy()
         raise
@@ -67,11 +53,11 @@ def install(torch: Any, find_observer: Callable[[], Observer | None]) -> object:
 
 
 def _kernel(
-    torch: Any, overload: Any, operator: Operator, find_observer: Callable[[], Observer | None]
+    torch: Any, operator: Operator, find_observer: Callable[[], Observer | None]
 ) -> Callable[..., Any]:
     meta = torch._C.DispatchKey.Meta
     later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    redispatch = overload.redispatch
+    redispatch = operator.overload.redispatch
     # What the kernel itself needs is tried here, where a misfit can still be contained.
     (later_keys & later_keys).has(meta)
 

@@ -15,12 +15,10 @@ from urllib.parse import parse_qs, urlsplit
 
 from rankwatch.client import session
 from rankwatch.client.imports import TORCH_DISTRIBUTED
-from rankwatch.client.pytorch import dispatcher
-from rankwatch.client.pytorch.launches import patch_group_class
+from rankwatch.client.pytorch.hooks import Hooks
 from rankwatch.client.pytorch.watch import Watch
-from rankwatch.client.pytorch.works import Works, patch_work_class
 from rankwatch.client.recorder import Call, Operation, RecordedGroup
-from rankwatch.client.safety import guarded, warn_once
+from rankwatch.client.safety import guarded
 from rankwatch.protocol.vocabulary import MAX_WORLD_SIZE, Op, State
 
 Result = TypeVar("Result")
@@ -36,18 +34,13 @@ class _Attachment:
         self._c10d = weakref.proxy(c10d)
         self._is_finalizing = sys.is_finalizing  # our own globals may be gone by then
         self._watch: Watch | None = None
-        self._hook: object = None
-        self._hook_was_tried = False
+        self._hooks = Hooks(torch, self.watch)
 
     def watch(self) -> Watch | None:
         watch = self._watch
         if watch is None or self._is_finalizing():
             return None
         return watch if watch.session is session.current else None
-
-    def _works(self) -> Works | None:
-        watch = self.watch()
-        return watch.works if watch else None
 
     def attach(self) -> None:
         c10d = self._c10d
@@ -72,36 +65,9 @@ class _Attachment:
             return None
         joined = session.join(rank, world_size, self._torch.__file__, url)
         if joined is not None and self.watch() is None:
-            self._install_hook()
-            hooked = self._hook is not None
-            self._watch = Watch(self._torch, self._c10d, joined, hooked=hooked)
-            joined.introduce(
-                "python" if hooked else "none", {"torch": str(self._torch.__version__)}
-            )
+            self._watch, hook = self._hooks.watch(self._c10d, joined)
+            joined.introduce(hook, {"torch": str(self._torch.__version__)})
         return self.watch()
-
-    def _install_hook(self) -> None:
-        if self._hook_was_tried:
-            return
-        self._hook_was_tried = True
-        torch = self._torch
-
-        def count_step(optimizer: object, args: object, kwargs: object) -> None:
-            if not torch.compiler.is_compiling() and (watch := self.watch()):
-                watch.optimizer_stepped(optimizer)
-
-        try:
-            dispatcher.hide_from_dynamo(torch, count_step)
-            sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count_step)
-            patch_work_class(torch, self._works)
-            patch_group_class(torch, self.watch)
-            self._hook = dispatcher.install(torch, self.watch)
-        except Exception as error:
-            warn_once(
-                "hook",
-                f"the hook does not fit torch {torch.__version__} ({type(error).__name__}: "
-                f"{error}). Training goes on; collectives are not recorded, and are counted.",
-            )
 
     def _timed(self, operation: Operation | None, action: Callable[[], Result]) -> Result:
         try:

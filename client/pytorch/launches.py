@@ -23,12 +23,14 @@ from rankwatch.client.session import Session
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, NO_PEER, Flag, State
 
 _UNSEEN = Outcome(State.UNKNOWN)
-_WORK_RESULTS = {1: "PyTorch's watchdog timed out", 2: "NCCL reported an asynchronous error"}
-_GROUP_ERRORS = {
-    "TIMEOUT": _WORK_RESULTS[1],
-    "COMM_ERROR": _WORK_RESULTS[2],
+# In the order of PyTorch's codes, which count from 1.
+GROUP_ERRORS = {
+    "TIMEOUT": "PyTorch's watchdog timed out",
+    "COMM_ERROR": "NCCL reported an asynchronous error",
     "REMOTE_ERROR": "another rank reported an NCCL error",
 }
+ABORTED = "the process group was aborted"
+_WORK_RESULTS = {1: GROUP_ERRORS["TIMEOUT"], 2: GROUP_ERRORS["COMM_ERROR"]}
 _YES = ("1", "y", "yes", "t", "true")
 
 
@@ -65,7 +67,7 @@ class Launches:
         self._session = session
         self._recorder = session.recorder
         self._trace: trace.Trace | None = None
-        self._is_off = os.environ.get("RANKWATCH_GPU_TRACE") == "off"
+        self._is_off = is_trace_off()
         self._lines: dict[int, dict[tuple[int, int], Line]] = {}  # by group, then device and peer
         self._inside_call: dict[int, Launch] = {}
         self._batches: dict[int, Launch | None] = {}  # by group, while it is coalescing
@@ -126,8 +128,7 @@ class Launches:
         if self._trace is not None:
             self._trace.poll()
             for line in self._lines.get(group, {}).values():
-                aborted = RuntimeError("the process group was aborted")
-                self._trace.cut_off(line, Outcome(State.FAILED, aborted))
+                self._trace.cut_off(line, Outcome(State.FAILED, RuntimeError(ABORTED)))
 
     def forget(self, group: int) -> None:
         self._lines.pop(group, None)
@@ -138,11 +139,7 @@ class Launches:
                 self._trace = trace.shared()
             except (AttributeError, OSError) as error:
                 self._is_off = True
-                warn_once(
-                    "driver",
-                    f"cannot use NVIDIA's driver ({error}). Training goes on; the end of each "
-                    "operation on a device is unknown.",
-                )
+                warn_of_driver(str(error))
             else:
                 self._trace.start(self._session)
         return self._trace
@@ -182,7 +179,7 @@ class Launches:
             return None
         # A Work keeps its tensors. DDP never frees a bucket, and with blocking waits, where there
         # is no watchdog, the host does not run ahead.
-        held = work if is_bucket or _waits_block() else None
+        held = work if is_bucket or waits_block() else None
         is_completed, world = unpatched(type(work), "is_completed"), self._c10d._world
 
         def probe() -> Outcome | None:
@@ -210,9 +207,9 @@ class _GroupErrors:
 
     def news(self) -> BaseException | None:
         earlier, self._known = self._known, self._read()
-        if self._known == earlier or self._known not in _GROUP_ERRORS:
+        if self._known == earlier or self._known not in GROUP_ERRORS:
             return None
-        return RuntimeError(_GROUP_ERRORS[self._known])
+        return RuntimeError(GROUP_ERRORS[self._known])
 
     def _read(self) -> str:
         group: Any = self._group()
@@ -222,13 +219,25 @@ class _GroupErrors:
             return ""
 
 
+def is_trace_off() -> bool:
+    return os.environ.get("RANKWATCH_GPU_TRACE") == "off"
+
+
+def warn_of_driver(problem: str) -> None:
+    warn_once(
+        "driver",
+        f"cannot use NVIDIA's driver ({problem}). Training goes on; the end of each operation on "
+        "a device is unknown.",
+    )
+
+
 @functools.cache
-def _waits_block() -> bool:
+def waits_block() -> bool:
     names = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
     return any(os.environ.get(name, "").lower() in _YES for name in names)
 
 
-def patch_group_class(torch: Any, find_watch: Callable[[], Any]) -> None:
+def patch_group_class(torch: Any, find_observer: Callable[[], Any]) -> None:
     """Batches and aborts do not pass the dispatcher."""
     group_class = torch._C._distributed_c10d.ProcessGroup
 
@@ -237,28 +246,28 @@ def patch_group_class(torch: Any, find_watch: Callable[[], Any]) -> None:
 
     @functools.wraps(original_abort)
     def abort(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if watch := find_watch():
-            watch.aborting(self)
+        if observer := find_observer():
+            observer.aborting(self)
         return original_abort(self, *args, **kwargs)
 
     @functools.wraps(original_start)
     def start_coalescing(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original_start(self, *args, **kwargs)
-        if watch := find_watch():
-            watch.batch_began(self)
+        if observer := find_observer():
+            observer.batch_began(self)
         return result
 
     @functools.wraps(original_end)
     def end_coalescing(self: Any, *args: Any, **kwargs: Any) -> Any:
-        watch = find_watch()
-        if watch is None:
+        observer = find_observer()
+        if observer is None:
             return original_end(self, *args, **kwargs)
         try:
             work = original_end(self, *args, **kwargs)
         except BaseException as error:
-            watch.batch_ended(self, None, error)
+            observer.batch_ended(self, None, error)
             raise
-        watch.batch_ended(self, work, None)
+        observer.batch_ended(self, work, None)
         return work
 
     patches: dict[str, Any] = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from rankwatch.client.recorder import Call
@@ -15,6 +16,7 @@ class Meaning:
     methods: str  # the names in ProcessGroup through which Python reaches the operator
     data: str = ""  # the argument whose elements are counted
     per_rank: str = ""  # the argument that may give each rank a size of its own
+    is_always_uneven: bool = False  # a list gives every peer a size of its own
 
 
 _REDUCE_SCATTER = "reduce_scatter _reduce_scatter_base reduce_scatter_single"
@@ -37,10 +39,8 @@ MEANINGS = {
         "reduce_scatter_tensor_coalesced reduce_scatter_single_coalesced",
         "inputs",
     ),
-    "alltoall_": Meaning(Op.ALL_TO_ALL, "alltoall", "input_tensors", "input_tensors"),
-    "alltoall_base_": Meaning(
-        Op.ALL_TO_ALL, "alltoall_base all_to_all_single", "input", "input_split_sizes"
-    ),
+    "alltoall_": Meaning(Op.ALL_TO_ALL, "alltoall", "input_tensors", is_always_uneven=True),
+    "alltoall_base_": Meaning(Op.ALL_TO_ALL, "alltoall_base all_to_all_single", "input"),
     "gather_": Meaning(Op.GATHER, "gather", "input_tensors"),
     "scatter_": Meaning(Op.SCATTER, "scatter", "output_tensors"),
     "barrier": Meaning(Op.BARRIER, "barrier"),
@@ -50,6 +50,9 @@ MEANINGS = {
     "recv_any_source_": Meaning(Op.RECV, "recv_anysource", "tensors"),
 }
 _UNKNOWN = Meaning(Op.OTHER, "")
+# Frames between a user's call of torch.distributed and the operator.
+_CALL_THROUGH = ("distributed_c10d.py", "c10d_logger.py", "contextlib.py", "typing_extensions.py")
+GLOO_TRANSPORT = "gloo/transport"  # in the error of a send or receive that was not merely refused
 _NO_DIMENSIONS = (0,) * MAX_SHAPE_DIMENSIONS
 
 
@@ -70,41 +73,53 @@ class Codes:
 
 
 class Operator:
-    """Reads one operator's positional arguments, by the names in its schema."""
+    """Where one operator's schema has each thing. The native hook reads the same positions."""
 
-    def __init__(self, name: str, argument_names: Sequence[str], codes: Codes) -> None:
+    def __init__(self, name: str, overload: Any, codes: Codes) -> None:
         meaning = MEANINGS.get(name, _UNKNOWN)
-        index = {argument: position for position, argument in enumerate(argument_names)}
+        index = {each.name: position for position, each in enumerate(overload._schema.arguments)}
+        self.name = name
+        self.overload = overload
         self.op = meaning.op
-        self.methods = frozenset(meaning.methods.split())
-        self.group_index = index["process_group"]
+        self.group: int = index["process_group"]
+        self.data = index[meaning.data] if meaning.data else None
+        self.reduction = index.get("reduce_op") if codes.shows_reductions else None
+        self.peer = index.get("root_rank", index.get("dst", index.get("src")))
+        self.tag = index.get("tag")
+        self.is_async = index.get("async_op")
+        # Ranks may rightly differ in their counts: always, if splits are given, or if these differ.
+        self.is_always_uneven = meaning.is_always_uneven
+        self.splits = index.get("input_split_sizes")
+        self.received_splits = index.get("output_split_sizes")
+        self.sized_per_rank = index[meaning.per_rank] if meaning.per_rank else None
+        self._methods = frozenset(meaning.methods.split())
         self._codes = codes
-        self._data = index[meaning.data] if meaning.data else None
-        self._per_rank = index[meaning.per_rank] if meaning.per_rank else None
-        self._received_splits = index.get("output_split_sizes")
-        self._reduction = index.get("reduce_op") if codes.shows_reductions else None
-        self._peer = index.get("root_rank", index.get("dst", index.get("src")))
-        self._tag = index.get("tag")
-        self._async = index.get("async_op")
+
+    def is_named_in(self, code: CodeType) -> bool:
+        """Python gets the Work only if it calls the group's method itself.
+
+        DDP and the functional collectives call it from C++, and wait there.
+        """
+        return not self._methods.isdisjoint(code.co_names)
 
     def is_synchronous(self, args: Sequence[Any]) -> bool:
         # The dispatcher leaves out trailing arguments that have their default.
-        return self._async is not None and self._async < len(args) and not args[self._async]
+        return self.is_async is not None and self.is_async < len(args) and not args[self.is_async]
 
     def describe(self, args: Sequence[Any], members: list[int]) -> tuple[Call, int]:
         """The call, with its root or peer as a global rank, and its flags."""
-        if self._data is None:
+        if self.data is None:
             on_device = not getattr(args[0], "is_cpu", True)
             return Call(op=self.op), Flag.DEVICE * on_device
         peer = NO_PEER
-        if self._peer is not None and 0 <= args[self._peer] < len(members):
-            peer = members[args[self._peer]]
-        tensors = _flatten(args[self._data])
+        if self.peer is not None and 0 <= args[self.peer] < len(members):
+            peer = members[args[self.peer]]
+        tensors = _flatten(args[self.data])
         if not tensors:
             return Call(peer=peer, op=self.op), 0
         first = tensors[0]
         flags = 0 if first.is_cpu else Flag.DEVICE
-        if self._per_rank is not None and self._is_uneven(args, self._per_rank):
+        if self._is_uneven(args):
             flags |= Flag.UNEVEN
         elements = size_bytes = 0
         for tensor in tensors:
@@ -115,9 +130,9 @@ class Operator:
         if len(shape) > MAX_SHAPE_DIMENSIONS or elements > CHECK_MASK:
             shape = ()
         reduction = Reduction.NONE
-        if self._reduction is not None:
-            reduction = self._codes.reductions.get(args[self._reduction].op(), Reduction.OTHER)
-        tag = 0 if self._tag is None else args[self._tag]
+        if self.reduction is not None:
+            reduction = self._codes.reductions.get(args[self.reduction].op(), Reduction.OTHER)
+        tag = 0 if self.tag is None else args[self.tag]
         dtype = self._codes.dtypes.get(first.dtype, Dtype.OTHER)
         dimensions = (shape + _NO_DIMENSIONS)[:MAX_SHAPE_DIMENSIONS]
         return Call(
@@ -126,15 +141,39 @@ class Operator:
 
     def gpu_of(self, args: Sequence[Any]) -> int | None:
         """The CUDA device of a call that `describe` found to be on a device, if it is one."""
-        tensor = args[0] if self._data is None else _flatten(args[self._data])[0]
+        tensor = args[0] if self.data is None else _flatten(args[self.data])[0]
         return tensor.get_device() if tensor.is_cuda else None
 
-    def _is_uneven(self, args: Sequence[Any], per_rank: int) -> bool:
-        if self._received_splits is not None:
-            return bool(args[per_rank] or args[self._received_splits])
-        if self.op == Op.ALL_TO_ALL:  # a list gives every peer a size of its own
-            return True
-        return len({tensor.numel() for tensor in _flatten(args[per_rank])}) > 1
+    def _is_uneven(self, args: Sequence[Any]) -> bool:
+        if self.splits is not None and self.received_splits is not None:
+            return bool(args[self.splits] or args[self.received_splits])
+        if self.sized_per_rank is not None:
+            return len({tensor.numel() for tensor in _flatten(args[self.sized_per_rank])}) > 1
+        return self.is_always_uneven
+
+
+def find_operators(torch: Any, codes: Codes) -> list[Operator]:
+    """All that act on a process group."""
+    operators = []
+    for qualified_name in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified_name.partition("::")
+        if namespace == "c10d":
+            packet, _, overload_name = name.partition(".")
+            overload = getattr(getattr(torch.ops.c10d, packet), overload_name or "default")
+            if any(each.name == "process_group" for each in overload._schema.arguments):
+                operators.append(Operator(name, overload, codes))
+    if not any(each.name == "allreduce_" for each in operators):
+        raise LookupError("it has no c10d::allreduce_ operator")
+    return operators
+
+
+def is_call_through(code: CodeType) -> bool:
+    return code.co_filename.endswith(_CALL_THROUGH)
+
+
+def is_autograd_engine(code: CodeType) -> bool:
+    """True of a caller if no Python stands between backward and the call, as for DDP's buckets."""
+    return code.co_name == "_engine_run_backward"
 
 
 def _flatten(value: Any) -> list[Any]:

@@ -54,14 +54,12 @@ class Works:
         self._held: dict[int, Tracked] = {}
         self._latest_of_thread: dict[int, Tracked] = {}
         self._opaque_of_lane: dict[int, Operation] = {}
-        self._has_future: dict[tuple[str, int], bool] = {}
         self._poller_is_idle = True
 
     def track(
         self,
         operation: Operation,
         work: Any,
-        backend: str,
         *,
         handle: bool,
         synchronous: bool,
@@ -70,7 +68,7 @@ class Works:
         """Follow a call on the CPU. `handle` says that the Work goes to Python, not to C++."""
         recorder = self._recorder
         flags = Flag.HANDLE * handle
-        if not self._can_poll(work, backend, operation.call.op):
+        if not self._can_poll(work, operation):
             flags |= Flag.OPAQUE
         self._close_opaque(operation)
         if flags == Flag.OPAQUE:
@@ -109,15 +107,17 @@ class Works:
             self._recorder.backlog.add(operation.site, Held.UNWAITED_WORK, operation.id)
         self._held[tracked.key] = tracked
 
-    def _can_poll(self, work: Any, backend: str, op: int) -> bool:
+    def _can_poll(self, work: Any, operation: Operation) -> bool:
         """Gloo's send, receive and reduce-scatter have no future, and never look completed."""
-        known = self._has_future.get((backend, op))
+        assert operation.lane is not None
+        kinds, op = operation.lane.has_future, operation.call.op
+        known = kinds.get(op)
         if known is None:
             try:
                 known = self._get_future(work) is not None
             except RuntimeError:
                 known = False
-            self._has_future[backend, op] = known
+            kinds[op] = known
         return known
 
     def _close_opaque(self, later: Operation) -> None:
@@ -236,6 +236,12 @@ def unpatched(work_class: Any, name: str) -> Any:
     return getattr(method, "__wrapped__", method)
 
 
+def following_methods(work_class: Any) -> list[str]:
+    """Those after which the caller may be waiting unseen."""
+    names = "get_future get_future_result is_completed synchronize block_current_stream boxed"
+    return [name for name in names.split() if hasattr(work_class, name)]
+
+
 def patch_work_class(torch: Any, find_works: Callable[[], Works | None]) -> None:
     work_class = torch._C._distributed_c10d.Work
     original_wait = work_class.wait
@@ -266,16 +272,8 @@ def patch_work_class(torch: Any, find_works: Callable[[], Works | None]) -> None
         return follow
 
     patches: dict[str, Any] = {"wait": wait}
-    for name in (
-        "get_future",
-        "get_future_result",
-        "is_completed",
-        "synchronize",
-        "block_current_stream",
-        "boxed",
-    ):
-        if hasattr(work_class, name):
-            patches[name] = following(getattr(work_class, name))
+    for name in following_methods(work_class):
+        patches[name] = following(getattr(work_class, name))
     for name, patch in patches.items():
         hide_from_dynamo(torch, patch)
         patch._torchdynamo_disable = True  # like the method that it replaces, it is never traced

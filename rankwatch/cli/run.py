@@ -9,7 +9,8 @@ from collections.abc import Mapping
 
 import rankwatch
 from rankwatch.cli.errors import UserError
-from rankwatch.cli.options import add_setting, port, seconds
+from rankwatch.cli.options import add_setting, one_of, port, seconds
+from rankwatch.client.settings import HOOKS, Settings, default_job_name
 from rankwatch.protocol.endpoint import DEFAULT_PORT
 
 _CLOSING_LIMIT_S = 1.0  # a rank may have waited 0.4 s already, and we may add 2 s in all
@@ -40,6 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_PORT,
         help="with no --server, the local port on which to find a server or start one",
     )
+    add_setting(
+        parser,
+        "--hook",
+        type=one_of(*HOOKS),
+        default="auto",
+        help="PyTorch's hook: native, python, or auto for the native one once it is built",
+    )
     started = "for a server that this command starts:"
     for flag, meaning in (
         ("--hang-after", "seconds without progress that make a hang"),
@@ -62,7 +70,6 @@ def execute(args: argparse.Namespace) -> int:
     from rankwatch.cli.announcer import Announcer, say
     from rankwatch.cli.caretaker import Caretaker
     from rankwatch.client.report_line import Listener
-    from rankwatch.client.settings import Settings, default_job_name
     from rankwatch.protocol.endpoint import check_server_url, check_token, job_page_url
     from rankwatch.protocol.names import check_job_name
 
@@ -101,7 +108,8 @@ def execute(args: argparse.Namespace) -> int:
     listener = Listener()
     announcer = Announcer(settings, started, listener)
     caretaker = Caretaker(settings, listener, announcer.server_exists)
-    ours = settings.as_environment() | {"RANKWATCH_REPORT": listener.address}
+    ours = settings.as_environment()
+    ours |= {"RANKWATCH_REPORT": listener.address, "RANKWATCH_HOOK": args.hook}
     try:
         pid = child.start(command, _instrumented(os.environ) | ours)
     except OSError as error:

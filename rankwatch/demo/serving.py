@@ -24,7 +24,11 @@ class RunningServer:
 
 def plain_environment() -> dict[str, str]:
     """Ours, without the settings that are meant for the user's real server and jobs."""
-    return {name: text for name, text in os.environ.items() if not name.startswith("RANKWATCH_")}
+    return {
+        name: text
+        for name, text in os.environ.items()
+        if not name.startswith("RANKWATCH_") or name in ("RANKWATCH_CACHE_DIR", "RANKWATCH_HOOK")
+    }
 
 
 @contextlib.contextmanager

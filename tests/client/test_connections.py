@@ -2,9 +2,13 @@
 
 import re
 
+import pytest
+
 from tests.client.programs import scenario, wait_for_status
 from tests.support.jobs import Job, unique_name, watched
 from tests.support.server import wait_until
+
+pytestmark = pytest.mark.usefixtures("hook")
 
 HELD_MS = 600
 

@@ -25,7 +25,7 @@ ISSUED = {
 
 
 @pytest.fixture(scope="module")
-def run(server, tmp_path_factory):
+def run(server, hook, tmp_path_factory):
     name = unique_name("frameworks")
     folder = tmp_path_factory.mktemp("watched")
     job = run_watched(server, name, folder, watched(server.url, name, COMMAND), ENV)

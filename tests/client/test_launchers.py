@@ -3,6 +3,8 @@
 import re
 import sys
 
+import pytest
+
 from tests.client.programs import (
     EXAMPLE,
     SCRIPTS,
@@ -13,6 +15,8 @@ from tests.client.programs import (
 )
 from tests.support.jobs import RANKWATCH, Job, forked, torchrun, unique_name, watched
 from tests.support.ports import free_port
+
+pytestmark = pytest.mark.usefixtures("hook")
 
 JOINING = SCRIPTS / "joining.py"
 

@@ -5,10 +5,13 @@ import re
 import signal
 
 import psutil
+import pytest
 
 from tests.client.programs import assert_nothing_left, run_watched, scenario
 from tests.support.jobs import Job, unique_name, watched
 from tests.support.server import wait_until
+
+pytestmark = pytest.mark.usefixtures("hook")
 
 
 def test_a_rank_exits_with_a_hung_collective_open(server, tmp_path):

@@ -13,7 +13,7 @@ PLAYS = [
 
 
 @pytest.fixture(scope="module")
-def stage(server, tmp_path_factory):
+def stage(server, hook, tmp_path_factory):
     env = {"STANDIN": building.library(), "STANDIN_BACKEND": building.torch_backend()}
     folder = tmp_path_factory.mktemp("nccl")
     with Stage(folder, server, "tests.client.scripts.nccl_plays", PLAYS, env) as running:

@@ -15,6 +15,8 @@ from tests.client.programs import (
 from tests.support.jobs import Job, unique_name, watched
 from tests.support.server import ServerProcess, wait_until
 
+pytestmark = pytest.mark.usefixtures("hook")
+
 # Of each rank: 20 collectives, the rendezvous, and the group's creation and teardown.
 SHORT_JOB_EVENTS = 2 * 23
 
@@ -135,7 +137,8 @@ def test_in_tests_our_errors_are_raised(server, tmp_path):
     command = watched(server.url, unique_name("strict"), scenario("faulty_hook", ranks=1))
     with Job(tmp_path, command) as job:
         assert job.wait() == 1
-    assert "ZeroDivisionError" in job.output
+    assert "Traceback" in job.output
+    assert "trained" not in job.output
 
 
 def test_with_nowhere_to_put_the_ring_training_goes_on(server, tmp_path):

@@ -23,6 +23,7 @@ def culprits_stack(health):
     return None
 
 
+@pytest.mark.usefixtures("hook")
 def test_a_waiting_collective_is_started_and_the_stack_comes_from_inside(server, tmp_path):
     name = unique_name("sleepy")
     command = watched(server.url, name, scenario("sleepy_rank"))
@@ -40,6 +41,7 @@ def test_a_waiting_collective_is_started_and_the_stack_comes_from_inside(server,
     assert ended["finished_us"] - ended["started_us"] > 1_000_000
 
 
+@pytest.mark.usefixtures("hook")
 def test_a_wait_that_times_out_and_is_tried_again_counts_from_its_first_try(server, tmp_path):
     name = unique_name("retried")
     with Job(tmp_path, watched(server.url, name, scenario("retried_wait"))) as job:
@@ -51,6 +53,7 @@ def test_a_wait_that_times_out_and_is_tried_again_counts_from_its_first_try(serv
     assert [event["state"] for event in server.events(name, op="barrier")] == ["completed"] * 2
 
 
+@pytest.mark.usefixtures("hook")
 def test_an_entry_survives_sigkill(server, tmp_path):
     name = unique_name("killed")
     with Job(tmp_path, watched(server.url, name, scenario("killed_inside_a_call"))) as job:

@@ -12,7 +12,7 @@ COMMAND = forked(3, SCRIPTS / "operations.py")
 
 
 @pytest.fixture(scope="module")
-def run(server, tmp_path_factory):
+def run(server, hook, tmp_path_factory):
     name = unique_name("operations")
     began_us = time.time_ns() // 1000
     job = run_watched(

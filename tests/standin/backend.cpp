@@ -15,7 +15,7 @@ using Tensors = std::vector<at::Tensor>;
 using Future = c10::ivalue::Future;
 using WorkPtr = c10::intrusive_ptr<Work>;
 enum { NCCL_UINT8 = 1, NCCL_INT32 = 2, NCCL_INT64 = 4, NCCL_FLOAT32 = 7, NCCL_SUM = 0 };
-enum class Error { SUCCESS, TIMEOUT, COMM_ERROR };
+using Error = ErrorType;
 
 static Event* record(Stream* stream) {
   void* context;
@@ -151,6 +151,7 @@ struct StandIn : Backend {
 
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override { is_coalescing = true, ncclGroupStart(); }
+  Error getError() override { return watchdog->error; }
   void abort() override { ncclCommAbort(comm); }
 
   WorkPtr endCoalescing() override {
@@ -160,7 +161,7 @@ struct StandIn : Backend {
 };
 
 PYBIND11_MODULE(standin_backend, module) {
-  pybind11::enum_<Error>(module, "Error")
+  pybind11::enum_<Error>(module, "Error", pybind11::module_local())
       .value("SUCCESS", Error::SUCCESS)
       .value("COMM_ERROR", Error::COMM_ERROR);
   auto base = pybind11::module_::import("torch._C._distributed_c10d").attr("Backend");
@@ -168,7 +169,7 @@ PYBIND11_MODULE(standin_backend, module) {
       .def(pybind11::init([](const std::string& id, int rank, int size) {
         return c10::make_intrusive<StandIn>(id, rank, size);
       }))
-      .def("get_error", [](StandIn& self) { return self.watchdog->error.load(); });
+      .def("get_error", &StandIn::getError);
   module.def("unique_id", [] {
     UniqueId id;
     ncclGetUniqueId(&id);

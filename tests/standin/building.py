@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from rankwatch.client.pytorch.native.build import SOURCE
+from tests.support.hooks import CACHE
 from tests.support.programs import skip_or_fail_in_ci
 
 SOURCES = Path(__file__).parent
@@ -29,7 +31,12 @@ def torch_backend() -> Path:
     python = Path(sysconfig.get_paths()["include"])
     if not (python / "Python.h").exists():
         pytest.skip("the stand-in for PyTorch's NCCL backend needs Python.h")
-    flags = ["-Iinclude", f"-I{torch}/include", f"-I{python}", "-DAT_PER_OPERATOR_HEADERS"]
+    flags = [
+        f"-I{SOURCE}/include",
+        f"-I{torch}/include",
+        f"-I{python}",
+        "-DAT_PER_OPERATOR_HEADERS",
+    ]
     flags += [f"-L{torch}/lib", "-lc10", "-ltorch_cpu"]
     # The version is a flag only so that another torch gets another build.
     flags += [f"-DTORCH_BUILT_FOR={importlib.metadata.version('torch')}", "-fvisibility=hidden"]
@@ -42,8 +49,7 @@ def _built(name: str, sources, flags: list[str]) -> Path:
     paths = [SOURCES / source for source in sources]
     inputs = b"".join(path.read_bytes() for path in [*paths, SOURCES / "gpu.h"])
     version = hashlib.sha256(inputs + repr(flags).encode()).hexdigest()[:16]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    built = cache / "rankwatch-tests" / version / name
+    built = CACHE / version / name
     built.parent.mkdir(parents=True, exist_ok=True)
     with (built.parent / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -153,6 +153,9 @@ void standinBlockDriver(int blocked) { driver_is_blocked = blocked; }
 int standinLiveEvents() { return live_events; }
 Stream* standinNewStream() { return new Stream; }
 Stream* standinCurrentStream() { return current_stream; }
+
+// In place of libtorch_cuda's, for the native hook.
+extern "C" int aoti_torch_get_current_cuda_stream(int, Stream** stream) { return *stream = current_stream, 0; }
 void standinUseStream(Stream* stream) { current_stream = stream; }
 void standinReplay(Stream* stream) { for (auto& kernel : stream->graph) launch(stream, kernel); }
 

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 
 from rankwatch.client.cuda import driver
+from rankwatch.client.pytorch.native import observer as native
 
 MADE_UP_NCCL_VERSION = 29999
 
@@ -126,6 +127,7 @@ def stand_in_for_torch():
     torch.Tensor.is_cpu, torch.Tensor.is_cuda = False, True
     torch.Tensor.get_device = lambda tensor: 0
     torch._C._cuda_getCurrentRawStream = lambda ordinal: gpu.current_stream()
+    native.GPU_TYPE, native.TORCH_GPU_LIBRARY = "cpu", gpu.path
     dist.Backend.register_backend("like_nccl", create, devices=["cpu", "cuda"])
     dist.init_process_group("like_nccl")
     return gpu

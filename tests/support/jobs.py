@@ -53,6 +53,8 @@ def job_environment(folder: Path) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "PYTHONUNBUFFERED": "1",
+        "RANKWATCH_CACHE_DIR": os.environ["RANKWATCH_CACHE_DIR"],
+        "RANKWATCH_HOOK": os.environ["RANKWATCH_HOOK"],
         "RANKWATCH_RING_DIR": str(folder / "rings"),
         "RANKWATCH_SPOOL_DIR": str(folder / "rings"),
         "RANKWATCH_STRICT": "1",
@@ -88,6 +90,8 @@ class Job:
 
     def __exit__(self, *exception: object) -> None:
         self.kill()
+        if os.environ["RANKWATCH_HOOK"] == "native":
+            assert "cannot use the native hook" not in self.output
 
     @property
     def output(self) -> str:

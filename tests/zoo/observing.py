@@ -88,8 +88,9 @@ def check(scenario: Scenario, seen: Observation) -> None:
         assert "hung" in seen.statuses, str(seen)
 
 
-def run_and_check(server: ServerProcess, name: str) -> None:
-    scenario = SCENARIOS[name]
-    with run_job(scenario, server.url, f"zoo-{name}") as job:
-        seen = follow(server, scenario, f"zoo-{name}", job)
+def run_and_check(server: ServerProcess, name: str, hook: str) -> None:
+    scenario, job_name = SCENARIOS[name], f"zoo-{name}-{hook}"
+    with run_job(scenario, server.url, job_name) as job:
+        seen = follow(server, scenario, job_name, job)
     check(scenario, seen)
+    assert list(server.get(f"/api/v1/jobs/{job_name}/hosts")["hooks"]) == [hook]

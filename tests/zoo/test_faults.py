@@ -14,5 +14,5 @@ def test_the_zoo_has_every_kind():
 
 
 @pytest.mark.parametrize("name", names_of(*get_args(Kind)))
-def test_a_fault_gets_its_one_finding(server, name):
-    run_and_check(server, name)
+def test_a_fault_gets_its_one_finding(server, hook, name):
+    run_and_check(server, name, hook)

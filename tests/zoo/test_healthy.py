@@ -9,8 +9,8 @@ from tests.zoo.observing import check, follow, names_of, run_and_check
 
 
 @pytest.mark.parametrize("name", [name for name in names_of(None) if name != "steady"])
-def test_a_healthy_job_raises_no_alarm(server, name):
-    run_and_check(server, name)
+def test_a_healthy_job_raises_no_alarm(server, hook, name):
+    run_and_check(server, name, hook)
 
 
 def test_a_server_that_was_away_raises_no_alarm(tmp_path):

@@ -58,14 +58,14 @@ def burst():
 
 
 def unfit_torch():
-    del torch._C._dispatch_keyset_full_after
+    del torch._C._dispatch_get_all_op_names
     short()
 
 
 def faulty_hook():
-    from rankwatch.client.pytorch.operators import Operator
+    from rankwatch.client.pytorch import operators
 
-    Operator.describe = lambda *args: 1 / 0
+    operators.MEANINGS["allreduce_"] = operators.Meaning(1, "allreduce", data="timeout")
     short()
 
 

@@ -1,0 +1,275 @@
+// An operation's life in the ring: recorder.py and backlog.py, for threads without the GIL.
+#pragma once
+#include <cstdio>
+#include <string_view>
+#include <utility>
+
+#include "ring.h"
+
+namespace rankwatch {
+
+struct Lane {
+  uint64_t offset = 0;  // 0 if the table had no room
+  LaneRow row{};
+};
+
+struct Group {
+  uint64_t id = 0;
+  std::vector<int32_t> members;  // global ranks, by rank in the group
+  bool used = false;
+  Lane collectives;
+  std::map<std::pair<int, int>, Lane> peers;  // by kind and peer
+};
+
+// Others than the recorder may read only the fields of `record` that `begin` fixes.
+struct Operation {
+  Record record{};
+  std::shared_ptr<Group> group;
+  Lane* lane = nullptr;
+  uint64_t offset = 0;    // in the open table; 0 if it had no room
+  bool connects = false;  // the group's first, and so also a connection timing
+};
+using OperationPtr = std::shared_ptr<Operation>;
+
+struct Outcome {
+  int state = State::UNKNOWN;
+  std::string error = {};
+  int64_t finished_ns = 0;  // 0 for now
+  int flags = 0;
+  int64_t started_ns = 0;  // 0 if the record has it
+};
+
+class Recorder {
+ public:
+  Ring ring;
+
+  Recorder(int rank, const std::string& ring_path, std::string notes_path)
+      : ring(ring_path), rank_(rank), notes_path_(std::move(notes_path)) {}
+
+  OperationPtr begin(const std::shared_ptr<Group>& group, const Record& call) {
+    auto operation = std::make_shared<Operation>(Operation{call, group});
+    Record& record = operation->record;
+    bool on_device = record.flags & Flag::DEVICE;
+    record.flags |= Flag::WAITING;
+    record.state = on_device ? State::ENQUEUED : State::STARTED;
+    record.group = group->id;
+    {
+      Guard guard(ring.mutex);
+      Lane& lane = *(operation->lane = &lane_for(*group, record));
+      record.enqueued_ns = record.blocked_ns = note_progress();
+      record.started_ns = on_device ? 0 : record.enqueued_ns;
+      record.id = record.stamp = ring.count_operation(true, record.count > 0);
+      record.check = static_cast<uint32_t>(record.stamp);
+      record.step = static_cast<uint32_t>(ring.word(Word::STEP));
+      record.seq = ++lane.row.entered;
+      operation->connects = !std::exchange(group->used, true);
+      if (!(operation->offset = ring.take(Table::OPEN))) ring.count(Word::BLIND, 1);
+      publish(*operation);
+      publish(lane);  // after the open record, so that a reader never takes it for finished
+    }
+    if (operation->connects) tell_connection(*operation, "started", 0, "");
+    return operation;
+  }
+
+  void set_flags(Operation& operation, int add, int remove = 0) {
+    Guard guard(ring.mutex);
+    Record& record = operation.record;
+    if (record.finished_ns) return;
+    record.flags = (record.flags & ~remove) | add;
+    if ((record.flags & (Flag::HANDLE | Flag::WAITING)) == Flag::HANDLE) {
+      record.blocked_ns = 0;
+    } else if (!record.blocked_ns) {
+      record.blocked_ns = monotonic_ns();
+    }
+    publish(operation);
+  }
+
+  // A device has reached an operation that was enqueued.
+  void start(Operation& operation, int64_t started_ns) {
+    Guard guard(ring.mutex);
+    Record& record = operation.record;
+    if (record.state != State::ENQUEUED) return;
+    record.state = State::STARTED;
+    record.started_ns = std::max(started_ns, record.enqueued_ns);
+    publish(operation);
+  }
+
+  // Moves an operation to the log. Only the first call counts. One that was REFUSED never
+  // reached the peers, and gives its sequence number back.
+  void finish(Operation& operation, const Outcome& outcome) {
+    Record& record = operation.record;
+    Lane& lane = *operation.lane;
+    bool has_failed = outcome.state == State::FAILED, on_device;
+    std::string error = outcome.error.substr(0, MAX_ERROR_CHARS), words = lowered(error);
+    bool timed_out = has(words, "timed out") || has(words, "timeout");
+    bool is_broken = has(words, "cuda error") || has(words, "cuda_error") || has(words, "cudaerror");
+    {
+      Guard guard(ring.mutex);
+      if (record.finished_ns) return;
+      int64_t now_ns = note_progress();
+      if (outcome.started_ns) record.started_ns = std::max(outcome.started_ns, record.enqueued_ns);
+      record.finished_ns = outcome.finished_ns ? std::max(outcome.finished_ns, record.started_ns) : now_ns;
+      record.state = outcome.state;
+      record.flags |= outcome.flags | Flag::TIMED_OUT * timed_out;
+      on_device = record.flags & Flag::DEVICE;
+      // Here the flag says that the rank's own device broke, and not the communication.
+      if (has_failed && on_device) record.flags = (record.flags & ~Flag::OPAQUE) | Flag::OPAQUE * is_broken;
+      if (outcome.flags & Flag::REFUSED && lane.row.entered == record.seq) {
+        --lane.row.entered;
+        publish(lane);
+      }
+      ring.log(record);
+      if (outcome.state == State::COMPLETED && record.seq > lane.row.finished) {
+        lane.row.finished = record.seq;
+        publish(lane);
+      }
+      if (operation.offset) {
+        ring.store(operation.offset, 0);
+        ring.give_back(Table::OPEN, operation.offset);
+      } else {
+        ring.count(Word::BLIND, -1);
+      }
+    }
+    if (operation.connects) {
+      // A device's library connects inside the call, so its return ends the connection.
+      bool connected = outcome.state == State::COMPLETED || on_device;
+      const char* state = has_failed ? "failed" : connected ? "completed" : "unknown";
+      tell_connection(operation, state, record.finished_ns - record.enqueued_ns, has_failed ? error : "");
+    }
+  }
+
+  void retire(const std::shared_ptr<Group>& group) {
+    Guard guard(ring.mutex);
+    group->collectives.row.flags |= LaneFlag::DESTROYED;
+    publish(group->collectives);
+    destroyed_.push_back(group);
+    if (destroyed_.size() <= KEPT_DESTROYED_GROUPS) return;
+    free_lane(destroyed_.front()->collectives);
+    for (auto& [key, lane] : destroyed_.front()->peers) free_lane(lane);
+    destroyed_.pop_front();
+  }
+
+  // `blind` says that the frontier is now wrong.
+  void count_lost(bool blind) {
+    Guard guard(ring.mutex);
+    ring.count(Word::LOST, 1);
+    ring.count(Word::BLIND, blind);
+  }
+
+  // Counts one more that a site made. Calls with an equal `round_marker` belong to one round.
+  void hold(uint64_t site, int kind, int64_t round_marker) {
+    Guard guard(ring.mutex);
+    Pile* pile = pile_for(site, kind);
+    if (!pile) return;
+    BacklogRow& row = pile->row;
+    int64_t now_ns = monotonic_ns(), operations = ring.word(Word::OPERATIONS), step = ring.word(Word::STEP);
+    if (row.count++ == 0) {
+      row.first_ns = now_ns, row.first_operation = operations, pile->first_step = step;
+      row.rounds = row.steps = row.last_ns = 0;
+    }
+    if (row.count > pile->peak) {  // it outlives a release, so a pile that refills grows only once
+      pile->peak = row.count;
+      row.rounds += std::exchange(pile->last_round, round_marker) != round_marker;
+      row.last_ns = now_ns, row.last_operation = operations, row.steps = step - pile->first_step;
+    }
+    ring.write(pile->offset, row);
+  }
+
+  void release(uint64_t site, int kind) {
+    Guard guard(ring.mutex);
+    auto found = piles_.find({site, kind});
+    if (found == piles_.end() || found->second.row.count == 0) return;
+    --found->second.row.count;
+    ring.write(found->second.offset, found->second.row);
+  }
+
+ private:
+  struct Pile {
+    uint64_t offset = 0;
+    BacklogRow row{};
+    int64_t peak = 0, last_round = -1, first_step = 0;
+  };
+
+  static bool has(const std::string& text, std::string_view part) { return text.find(part) != text.npos; }
+
+  static std::string lowered(std::string text) {
+    for (char& letter : text) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
+    return text;
+  }
+
+  int64_t note_progress() {
+    int64_t now_ns = monotonic_ns();
+    ring.set_word(Word::PROGRESS_NS, now_ns);
+    return now_ns;
+  }
+
+  template <typename Owner>
+  void publish(const Owner& owner) {
+    if (!owner.offset) return;
+    if constexpr (std::is_same_v<Owner, Lane>) {
+      ring.write(owner.offset, owner.row);
+    } else {
+      ring.write(owner.offset, owner.record);
+    }
+  }
+
+  Lane& lane_for(Group& group, const Record& call) {
+    if (call.op < FIRST_POINT_TO_POINT) return group.collectives;
+    int kind = call.op == Op::SEND ? LaneKind::SEND : LaneKind::RECV;
+    auto [found, is_new] = group.peers.try_emplace({kind, call.peer});
+    Lane& lane = found->second;
+    if (is_new) {
+      lane.row.group = group.id, lane.row.peer = call.peer, lane.row.kind = kind;
+      if (!(lane.offset = ring.take(Table::LANES))) ring.count(Word::BLIND, 1);
+    }
+    if (call.tag || call.peer == NO_PEER) lane.row.flags |= LaneFlag::UNORDERED;
+    return lane;
+  }
+
+  void free_lane(Lane& lane) {
+    if (!lane.offset) return;
+    ring.store(lane.offset, 0);
+    ring.give_back(Table::LANES, std::exchange(lane.offset, 0));
+  }
+
+  Pile* pile_for(uint64_t site, int kind) {
+    if (auto found = piles_.find({site, kind}); found != piles_.end()) return &found->second;
+    uint64_t offset = ring.take(Table::BACKLOG);
+    if (!offset) {
+      auto idle = std::find_if(piles_.begin(), piles_.end(), [](auto& each) { return !each.second.row.count; });
+      if (idle == piles_.end()) return nullptr;
+      offset = idle->second.offset;
+      piles_.erase(idle);
+    }
+    Pile& pile = piles_[{site, kind}];
+    pile.offset = offset, pile.row.site = site, pile.row.kind = kind;
+    return &pile;
+  }
+
+  void tell_connection(const Operation& operation, const char* state, int64_t duration_ns, const std::string& error) {
+    using std::to_string;
+    std::string line = R"(["connection", {"rank": )" + to_string(rank_) + R"(, "group": )" +
+                       to_string(operation.record.group) + R"(, "phase": "first_collective", "state": ")" +
+                       state + R"(", "started_us": )" + to_string(operation.record.enqueued_ns / 1000) +
+                       R"(, "duration_ns": )" + to_string(std::max<int64_t>(duration_ns, 0)) + R"(, "error": ")";
+    for (unsigned char letter : error) {
+      char escaped[8];
+      std::snprintf(escaped, sizeof escaped, "\\u%04x", letter == 0 || letter > 126 ? '?' : letter);
+      line += escaped;
+    }
+    line += "\"}]\n";
+    // Opened each time: a descriptor that the program closed could come to mean its own file.
+    struct stat status;
+    int file = open(notes_path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+    bool has_room = file >= 0 && fstat(file, &status) == 0 && status.st_size + line.size() <= MAX_NOTES_BYTES;
+    if (!has_room || ::write(file, line.data(), line.size()) != static_cast<ssize_t>(line.size())) count_lost(true);
+    if (file >= 0) close(file);
+  }
+
+  int rank_;
+  std::string notes_path_;
+  std::deque<std::shared_ptr<Group>> destroyed_;  // their lanes show who left a group early
+  std::map<std::pair<uint64_t, int>, Pile> piles_;
+};
+
+}  // namespace rankwatch

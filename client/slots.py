@@ -1,0 +1,90 @@
+"""What all who write one ring must draw on together: free rows, the log's head and the counts."""
+
+import mmap
+import struct
+from collections import deque
+from typing import Protocol
+
+from rankwatch.protocol.ring import BACKLOG, CHECK_MASK, LANE, RECORD, Layout, Word
+
+_STAMP, _CHECK = struct.Struct("<Q"), struct.Struct("<I")
+
+
+class Table:
+    OPEN = 0
+    LANES = 1
+    BACKLOG = 2
+
+
+class Slots(Protocol):
+    """The native hook's threads hold no GIL, so where it runs it keeps these under its own lock."""
+
+    @property
+    def communications(self) -> int:
+        """Collectives, sends and receives begun."""
+
+    @property
+    def transfers(self) -> int:
+        """Those of them that carry data."""
+
+    def count(self, word: int, change: int, /) -> None: ...
+
+    def count_operation(self, is_communication: bool, is_transfer: bool, /) -> int:
+        """Returns its id."""
+
+    def take(self, table: int, /) -> int:
+        """The offset of a free row, or 0."""
+
+    def give_back(self, table: int, offset: int, /) -> None: ...
+
+    def log(self, record: bytes, /) -> None:
+        """Append a record, and give it its stamp and check."""
+
+
+class OwnSlots:
+    """For a ring that only Python writes. The recorder's lock guards the log."""
+
+    def __init__(self, memory: mmap.mmap, words: memoryview, layout: Layout) -> None:
+        self.communications = 0
+        self.transfers = 0
+        self.free = (
+            deque(range(layout.open_offset, layout.log_offset, RECORD.size)),
+            deque(range(layout.lanes_offset, layout.backlog_offset, LANE.size)),
+            deque(range(layout.backlog_offset, layout.open_offset, BACKLOG.size)),
+        )
+        self._memory = memory
+        self._words = words
+        self._lanes_offset = layout.lanes_offset
+        self._log_offset = layout.log_offset
+        self._log_slots = layout.log_slots
+        self._logged = 0
+
+    def count(self, word: int, change: int, /) -> None:
+        self._words[word] += change
+
+    def count_operation(self, is_communication: bool, is_transfer: bool, /) -> int:
+        self.communications += is_communication
+        self.transfers += is_transfer
+        number = self._words[Word.OPERATIONS] = self._words[Word.OPERATIONS] + 1
+        return number
+
+    def take(self, table: int, /) -> int:
+        free = self.free[table]
+        if not free:
+            return 0
+        offset = free.popleft()
+        if table == Table.LANES:
+            used = (offset - self._lanes_offset) // LANE.size + 1
+            self._words[Word.LANES_USED] = max(used, self._words[Word.LANES_USED])
+        return offset
+
+    def give_back(self, table: int, offset: int, /) -> None:
+        self.free[table].append(offset)
+
+    def log(self, record: bytes, /) -> None:
+        stamp = self._logged = self._logged + 1
+        offset = self._log_offset + (stamp - 1) % self._log_slots * RECORD.size
+        self._memory[offset : offset + RECORD.size] = (
+            _STAMP.pack(stamp) + record[8:-4] + _CHECK.pack(stamp & CHECK_MASK)
+        )
+        self._words[Word.HEAD] = self._logged

@@ -1,0 +1,32 @@
+"""The native hook for the tests, built once into a cache of their own."""
+
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+from rankwatch.client.pytorch.native import builder
+from rankwatch.client.pytorch.native.build import Build, NotBuiltError
+from tests.support.programs import skip_or_fail_in_ci
+
+HOOKS = ("python", "native")
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rankwatch-tests"
+
+
+def this_build() -> Build:
+    """In the cache that RANKWATCH_CACHE_DIR names now."""
+    return Build(os.path.dirname(importlib.util.find_spec("torch").origin))
+
+
+@functools.cache
+def built_hook() -> Build:
+    build = this_build()
+    try:
+        build.compiler()
+    except NotBuiltError as error:
+        skip_or_fail_in_ci(f"the native hook cannot be built: {error}")
+    try:
+        builder.build_now(build)
+    except NotBuiltError:
+        raise AssertionError(build.failure.read_text()) from None
+    return build
