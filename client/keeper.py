@@ -15,7 +15,7 @@ from rankwatch.protocol.ring import RING_SUFFIX
 _PERIODS_S = (0.5, 60.0)
 _PROMPT_STARTS = 5  # after so many, each start doubles the time until the next
 _FORGIVEN_AFTER_S = 300.0
-_PATH_SETTINGS = ("RANKWATCH_SPOOL_DIR", "TMPDIR")
+_PATH_SETTINGS = ("RANKWATCH_SPOOL_DIR", "TMPDIR", "SSL_CERT_FILE")  # the agent runs in /
 
 
 class AgentKeeper:
@@ -77,6 +77,10 @@ class AgentKeeper:
         environ |= {
             name: os.path.abspath(environ[name]) for name in _PATH_SETTINGS if environ.get(name)
         }
+        if folders := environ.get("SSL_CERT_DIR"):
+            environ["SSL_CERT_DIR"] = ":".join(
+                map(os.path.abspath, filter(None, folders.split(":")))
+            )
         # That of `rankwatch run` has NumPy, but may be missing in a container or on another host.
         python = shutil.which(environ.get("RANKWATCH_PYTHON", "")) or sys.executable
         entry = "rankwatch.client.agent.start:start"

@@ -23,6 +23,7 @@ from rankwatch.protocol.names import storable
 from rankwatch.protocol.ring import CHECK_MASK, LANE, RECORD, Word
 from rankwatch.protocol.vocabulary import (
     FIRST_LIFECYCLE,
+    FIRST_POINT_TO_POINT,
     NO_PEER,
     Flag,
     LaneFlag,
@@ -35,7 +36,9 @@ KEPT_DESTROYED_GROUPS = 32  # their lanes show who left a group early
 MAX_ERROR_CHARS = 1000
 _CUDA_ERROR = re.compile("cuda.?error", re.IGNORECASE)
 _STAMP_BYTES = 8
-_NO_STAMP = bytes(_STAMP_BYTES)
+_ENTERED_WORD, _FINISHED_WORD = 2, 3  # of a lane's row
+# An enum's members are slow to look up.
+_ENQUEUED, _STARTED, _COMPLETED = map(int, (State.ENQUEUED, State.STARTED, State.COMPLETED))
 _EMPTY_LANE = bytes(LANE.size)
 _LANE_KINDS: dict[int, LaneKind] = {Op.SEND: LaneKind.SEND, Op.RECV: LaneKind.RECV}
 _PHASES: dict[int, Phase] = {
@@ -111,6 +114,7 @@ class Recorder:
         self.steps_are_marked = False
         self._memory = writer.memory
         self._words = writer.words
+        self._all_words = memoryview(writer.memory).cast("Q")  # each is stored whole
         self._pid = os.getpid()
         self._destroyed: deque[RecordedGroup] = deque()
         self._last_handled = (0, 0)
@@ -175,33 +179,34 @@ class Recorder:
         """
         words = self._words
         with self._lock:
-            now_ns = words[Word.PROGRESS_NS] = monotonic_ns()
             slots = self.writer.slots
-            number = slots.count_operation(call.op < FIRST_LIFECYCLE, call.elements > 0)
-            operation = Operation(
-                number, now_ns, group.fact.id, 0, site, call, words[Word.STEP], flags | Flag.WAITING
-            )
-            operation.blocked_ns = now_ns
-            if flags & Flag.DEVICE:
-                operation.state = State.ENQUEUED
-            else:
-                operation.started_ns = now_ns
+            now_ns = words[Word.PROGRESS_NS] = monotonic_ns()
+            lane, seq = None, 0
             if call.op >= FIRST_LIFECYCLE:
-                operation.phase = phase or _PHASES[call.op]
+                phase = phase or _PHASES[call.op]
             else:
-                lane = operation.lane = self._lane_for(group, call)
-                operation.seq = lane.entered = lane.entered + 1
-                if not group.used:
-                    group.used = True
-                    operation.phase = "first_collective"
-            operation.offset = slots.take(Table.OPEN)
-            if operation.offset:
-                self._publish_open(operation)
+                is_collective = call.op < FIRST_POINT_TO_POINT
+                lane = group.collectives if is_collective else self._lane_for(group, call)
+                seq = lane.entered = lane.entered + 1
+                phase = None if group.used else "first_collective"
+                group.used = True
+            number = slots.count_operation(lane is not None, call.elements > 0)
+            state, started_ns = (_ENQUEUED, 0) if flags & Flag.DEVICE else (_STARTED, now_ns)
+            offset = slots.take(Table.OPEN)
+            operation = Operation(
+                number, now_ns, group.fact.id, seq, site, call, words[Word.STEP],
+                flags | Flag.WAITING, lane, state, started_ns, now_ns, 0, offset, phase,
+            )  # fmt: skip
+            if offset:
+                # The stamp goes last and alone: one copy stores its bytes in any order.
+                record = _packed(number, operation)
+                self._memory[offset + _STAMP_BYTES : offset + RECORD.size] = record[_STAMP_BYTES:]
+                self._all_words[offset >> 3] = number
             else:
                 slots.count(Word.BLIND, 1)
             # After the open record, so that a reader never takes the operation for finished.
-            if operation.lane is not None:
-                self._publish_lane(operation.lane)
+            if lane is not None and lane.offset:
+                self._all_words[(lane.offset >> 3) + _ENTERED_WORD] = lane.entered
         if operation.phase:
             self._tell_connection(operation, operation.phase, "started")
         return operation
@@ -247,17 +252,18 @@ class Recorder:
             operation.state = state
             if error and ("timed out" in message.lower() or "timeout" in message.lower()):
                 operation.flags |= Flag.TIMED_OUT
-            if state == State.FAILED and operation.flags & Flag.DEVICE:
+            if operation.flags & Flag.DEVICE and state == State.FAILED:
                 # Here the flag says that the rank's own device broke, and not the communication.
                 is_broken = _CUDA_ERROR.search(message) is not None
                 operation.flags = operation.flags & ~Flag.OPAQUE | Flag.OPAQUE * is_broken
             self.writer.slots.log(_packed(0, operation))
             lane = operation.lane
-            if lane is not None and state == State.COMPLETED and operation.seq > lane.finished:
+            if lane is not None and state == _COMPLETED and operation.seq > lane.finished:
                 lane.finished = operation.seq
-                self._publish_lane(lane)
+                if lane.offset:
+                    self._all_words[(lane.offset >> 3) + _FINISHED_WORD] = lane.finished
             if operation.offset:
-                self._memory[operation.offset : operation.offset + _STAMP_BYTES] = _NO_STAMP
+                self._all_words[operation.offset >> 3] = 0
                 self.writer.slots.give_back(Table.OPEN, operation.offset)
             else:
                 self.writer.slots.count(Word.BLIND, -1)
@@ -321,8 +327,9 @@ class Recorder:
         lane = group.peers.get((kind, call.peer))
         if lane is None:
             lane = group.peers[kind, call.peer] = self._new_lane(group.fact.id, call.peer, kind)
-        if call.tag or call.peer == NO_PEER:
+        if (call.tag or call.peer == NO_PEER) and not lane.flags & LaneFlag.UNORDERED:
             lane.flags |= LaneFlag.UNORDERED
+            self._publish_lane(lane)
         return lane
 
     def _new_lane(self, group: int, peer: int, kind: int) -> Lane:
@@ -337,12 +344,6 @@ class Recorder:
             self._memory[lane.offset : lane.offset + LANE.size] = LANE.pack(
                 lane.group, lane.peer, lane.kind, lane.flags, lane.entered, lane.finished
             )
-
-    def _publish_open(self, operation: Operation) -> None:
-        """The stamp goes last and alone: one copy stores its bytes in any order."""
-        record, body = _packed(operation.id, operation), operation.offset + _STAMP_BYTES
-        self._memory[body : operation.offset + RECORD.size] = record[_STAMP_BYTES:]
-        self._memory[operation.offset : body] = record[:_STAMP_BYTES]
 
     def _write(self, offset: int, stamp: int, operation: Operation) -> None:
         self._memory[offset : offset + RECORD.size] = _packed(stamp, operation)

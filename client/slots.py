@@ -7,7 +7,7 @@ from typing import Protocol
 
 from rankwatch.protocol.ring import BACKLOG, CHECK_MASK, LANE, RECORD, Layout, Word
 
-_STAMP, _CHECK = struct.Struct("<Q"), struct.Struct("<I")
+_STAMPED = struct.Struct(f"<Q{RECORD.size - 12}sI")
 
 
 class Table:
@@ -84,7 +84,7 @@ class OwnSlots:
     def log(self, record: bytes, /) -> None:
         stamp = self._logged = self._logged + 1
         offset = self._log_offset + (stamp - 1) % self._log_slots * RECORD.size
-        self._memory[offset : offset + RECORD.size] = (
-            _STAMP.pack(stamp) + record[8:-4] + _CHECK.pack(stamp & CHECK_MASK)
+        self._memory[offset : offset + RECORD.size] = _STAMPED.pack(
+            stamp, record[8:], stamp & CHECK_MASK
         )
         self._words[Word.HEAD] = self._logged

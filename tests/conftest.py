@@ -19,6 +19,10 @@ os.environ["RANKWATCH_CACHE_DIR"] = str(CACHE)
 os.environ["RANKWATCH_HOOK"] = "python"  # unless a test asks for `hook`; so none starts a build
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--runs", type=int, default=10, help="of each job in test_repeats.py")
+
+
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """The hardware check runs where the other tests' packages are not installed."""
     if config.option.markexpr == "gpu" and collection_path.parent == Path(__file__).parent:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
-from rankwatch.client.pytorch.operators import Codes, Operator, find_operators
+from rankwatch.client.pytorch.operators import Operator
 from rankwatch.client.recorder import Operation
 
 
@@ -39,11 +39,13 @@ def hide_from_dynamo(torch: Any, function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def install(torch: Any, find_observer: Callable[[], Observer | None]) -> object:
+def install(
+    torch: Any, operators: list[Operator], find_observer: Callable[[], Observer | None]
+) -> object:
     """Hook every operator or, raising, none. The hook lasts as long as the result is kept."""
     library = torch.library.Library("c10d", "IMPL")
     try:
-        for operator in find_operators(torch, Codes(torch)):
+        for operator in operators:
             kernel = _kernel(torch, operator, find_observer)
             library.impl(operator.name, kernel, "BackendSelect", with_keyset=True)
     except Exception:
@@ -57,18 +59,23 @@ def _kernel(
 ) -> Callable[..., Any]:
     meta = torch._C.DispatchKey.Meta
     later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    redispatch = operator.overload.redispatch
-    # What the kernel itself needs is tried here, where a misfit can still be contained.
-    (later_keys & later_keys).has(meta)
+    redispatch = operator.overload._handle.redispatch_boxed
+    routes: dict[int, tuple[Any, bool]] = {}  # a call on a set of keys costs a microsecond
+
+    def route_for(keys: Any) -> tuple[Any, bool]:
+        return routes.setdefault(keys.raw_repr(), (keys & later_keys, keys.has(meta)))
+
+    route_for(later_keys)  # tried here, where a misfit can still be contained
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        observer = None if keys.has(meta) else find_observer()  # fake tensors move nothing
+        onward, is_fake = routes.get(keys.raw_repr()) or route_for(keys)
+        observer = None if is_fake else find_observer()  # fake tensors move nothing
         caller = sys._getframe().f_back if observer else None
         operation = observer.enter(operator, args, caller) if observer else None
         if observer is None or operation is None:
-            return redispatch(keys & later_keys, *args, **kwargs)
+            return redispatch(onward, *args, **kwargs)
         try:
-            result = redispatch(keys & later_keys, *args, **kwargs)
+            result = redispatch(onward, *args, **kwargs)
         except BaseException as error:
             observer.raised(operation, error)
             raise

@@ -10,6 +10,7 @@ from rankwatch.client.pytorch.launches import patch_group_class
 from rankwatch.client.pytorch.native import observer as native
 from rankwatch.client.pytorch.native.build import Build, NotBuiltError
 from rankwatch.client.pytorch.observer import PythonObserver
+from rankwatch.client.pytorch.operators import Codes, Operator, find_operators
 from rankwatch.client.pytorch.watch import Observer, Watch
 from rankwatch.client.pytorch.works import Works, patch_work_class
 from rankwatch.client.safety import warn_once
@@ -52,14 +53,18 @@ class Hooks:
         dispatcher.hide_from_dynamo(torch, count_step)
         sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count_step)
         patch_group_class(torch, self._find_observer)
-        if observe := self._install_native():
+        codes = Codes(torch)
+        operators = find_operators(torch, codes)
+        if observe := self._install_native(operators, codes):
             self._observe, self._name = observe, "native"
         else:
             patch_work_class(torch, self._find_works)
-            self._library = dispatcher.install(torch, self._find_observer)
+            self._library = dispatcher.install(torch, operators, self._find_observer)
             self._observe, self._name = PythonObserver, "python"
 
-    def _install_native(self) -> Callable[[Watch], Observer] | None:
+    def _install_native(
+        self, operators: list[Operator], codes: Codes
+    ) -> Callable[[Watch], Observer] | None:
         choice = os.environ.get("RANKWATCH_HOOK") or "auto"
         if choice not in HOOKS:
             warn_once(
@@ -70,7 +75,7 @@ class Hooks:
         try:
             build = Build(os.path.dirname(self._torch.__file__))
             try:
-                return native.install(self._torch, build.load())
+                return native.install(self._torch, build.load(), operators, codes)
             except NotBuiltError:
                 build.start_in_background()
                 raise

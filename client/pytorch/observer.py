@@ -28,7 +28,7 @@ class PythonObserver:
         self.recorder = watch.recorder
         self.works = Works(torch, self.recorder, session.housekeeper.wake)
         self._watch = watch
-        self._c10d = watch.c10d
+        self._unbox_group, self._unbox_work = watch.c10d.ProcessGroup.unbox, watch.c10d.Work.unbox
         # The user's TorchFunctionMode or tensor subclass must not see us read a tensor's size.
         self._unseen_by_modes = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
         self._launches = Launches(torch, watch.c10d, session)
@@ -42,7 +42,7 @@ class PythonObserver:
     ) -> Operation | None:
         recorder = self.recorder
         try:
-            process_group = self._c10d.ProcessGroup.unbox(args[operator.group])
+            process_group = self._unbox_group(args[operator.group])
             group = self._watch.group_to_record(process_group)
             if group is None:
                 return None
@@ -70,7 +70,7 @@ class PythonObserver:
     ) -> None:
         try:
             boxed = result[-1] if type(result) is tuple else result
-            work = None if boxed is None else self._c10d.Work.unbox(boxed)
+            work = None if boxed is None else self._unbox_work(boxed)
             on_device = operation.flags & Flag.DEVICE
             handle = caller is not None and operator.is_named_in(caller.f_code)
             launch = None

@@ -53,6 +53,7 @@ _UNKNOWN = Meaning(Op.OTHER, "")
 # Frames between a user's call of torch.distributed and the operator.
 _CALL_THROUGH = ("distributed_c10d.py", "c10d_logger.py", "contextlib.py", "typing_extensions.py")
 GLOO_TRANSPORT = "gloo/transport"  # in the error of a send or receive that was not merely refused
+_MAX_CACHED_CALLS = 1024
 _NO_DIMENSIONS = (0,) * MAX_SHAPE_DIMENSIONS
 
 
@@ -93,7 +94,9 @@ class Operator:
         self.received_splits = index.get("output_split_sizes")
         self.sized_per_rank = index[meaning.per_rank] if meaning.per_rank else None
         self._methods = frozenset(meaning.methods.split())
+        self._may_be_uneven = meaning.op == Op.ALL_TO_ALL or bool(meaning.per_rank)
         self._codes = codes
+        self._calls: dict[tuple[object, ...], Call] = {}
 
     def is_named_in(self, code: CodeType) -> bool:
         """Python gets the Work only if it calls the group's method itself.
@@ -119,8 +122,22 @@ class Operator:
             return Call(peer=peer, op=self.op), 0
         first = tensors[0]
         flags = 0 if first.is_cpu else Flag.DEVICE
-        if self._is_uneven(args):
+        if self._may_be_uneven and self._is_uneven(args):
             flags |= Flag.UNEVEN
+        reduction = None if self.reduction is None else args[self.reduction].op()
+        tag = 0 if self.tag is None else args[self.tag]
+        if len(tensors) > 1:
+            return self._call(tensors, peer, tag, reduction), flags
+        key = (first.shape, first.dtype, peer, tag, reduction)
+        call = self._calls.get(key)
+        if call is None:
+            if len(self._calls) >= _MAX_CACHED_CALLS:
+                self._calls.clear()
+            call = self._calls[key] = self._call(tensors, peer, tag, reduction)
+        return call, flags
+
+    def _call(self, tensors: list[Any], peer: int, tag: int, kind: int | None) -> Call:
+        first = tensors[0]
         elements = size_bytes = 0
         for tensor in tensors:
             count = tensor.numel()
@@ -130,14 +147,12 @@ class Operator:
         if len(shape) > MAX_SHAPE_DIMENSIONS or elements > CHECK_MASK:
             shape = ()
         reduction = Reduction.NONE
-        if self.reduction is not None:
-            reduction = self._codes.reductions.get(args[self.reduction].op(), Reduction.OTHER)
-        tag = 0 if self.tag is None else args[self.tag]
+        if kind is not None:
+            reduction = self._codes.reductions.get(kind, Reduction.OTHER)
         dtype = self._codes.dtypes.get(first.dtype, Dtype.OTHER)
         dimensions = (shape + _NO_DIMENSIONS)[:MAX_SHAPE_DIMENSIONS]
-        return Call(
-            elements, size_bytes, peer, tag, self.op, dtype, reduction, len(shape), *dimensions
-        ), flags
+        codes = map(int, (self.op, dtype, reduction))  # an enum is slow to pack and compare
+        return Call(elements, size_bytes, peer, tag, *codes, len(shape), *dimensions)
 
     def gpu_of(self, args: Sequence[Any]) -> int | None:
         """The CUDA device of a call that `describe` found to be on a device, if it is one."""

@@ -70,13 +70,19 @@ class Works:
         flags = Flag.HANDLE * handle
         if not self._can_poll(work, operation):
             flags |= Flag.OPAQUE
-        self._close_opaque(operation)
+        if self._opaque_of_lane and (earlier := self._opaque_of_lane.pop(id(operation.lane), None)):
+            recorder.finish(earlier, State.UNKNOWN)
         if flags == Flag.OPAQUE:
             # C++ waits for it unseen, so it stays open until the lane moves on.
             self._opaque_of_lane[id(operation.lane)] = operation
             recorder.set_flags(operation, flags, Flag.WAITING)
             return
-        tracked = Tracked(operation, id(work), work, awaits_handover=handle, may_leak=may_leak)
+        tracked = Tracked(operation, id(work), work, handle, may_leak)
+        if synchronous and flags == Flag.HANDLE:
+            # The commonest call. Its wait comes at once, so the open record is as good as it is.
+            operation.flags |= flags
+            self.by_key[tracked.key] = self._held[tracked.key] = tracked
+            return
         recorder.set_flags(operation, flags, 0 if handle and synchronous else Flag.WAITING)
         self._hold(tracked, work)
         if self._poller_is_idle and not (handle and synchronous):
@@ -119,10 +125,6 @@ class Works:
                 known = False
             kinds[op] = known
         return known
-
-    def _close_opaque(self, later: Operation) -> None:
-        if self._opaque_of_lane and (earlier := self._opaque_of_lane.pop(id(later.lane), None)):
-            self._recorder.finish(earlier, State.UNKNOWN)
 
     @guarded
     def waiting(self, tracked: Tracked) -> None:
@@ -185,6 +187,8 @@ class Works:
     def _let_go(self, tracked: Tracked) -> None:
         if tracked.work is not None:  # else its key may be another's by now
             self._held.pop(tracked.key, None)
+            if tracked.reference is None:  # nothing will say when the caller drops it
+                self.by_key.pop(tracked.key, None)
             tracked.work = None
 
     def _check(self, operation: Operation, work: Any) -> None:

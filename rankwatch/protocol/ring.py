@@ -39,7 +39,7 @@ class Word:
     FLUSHED = 33  # 1 once the last report has left, or cannot
     # The rest let a new agent go on where a killed one stopped.
     STREAM = 34
-    RETIRED = 35  # 1 once the stream's files are being removed
+    RETIRED = 35  # the stream's id again, once its files are being removed
     EXITED_US = 36
     WAIT_STATUS = 37  # plus 1, or 0 if it is unknown
     POSITION = 38  # log records that were put in blocks or lost

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from rankwatch.cli.doctor import hook, network, node
+from rankwatch.cli.doctor import hook as hook_check
+from rankwatch.cli.doctor import network, node
 from rankwatch.cli.main import main
 from tests.support.server import wait_until
 
@@ -22,16 +23,18 @@ def results(checks):
     return [check.result for check in checks]
 
 
-def test_a_ready_node_passes_and_no_job_or_file_is_left(server, tmp_path, capsys, monkeypatch):
+def test_a_ready_node_passes_and_nothing_is_left(server, hook, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("RANKWATCH_RING_DIR", str(tmp_path))
     monkeypatch.setenv("RANKWATCH_SERVER", server.url)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))  # an undelivered end would go there
     assert main(["doctor", "--json"]) == 0
     checks = {each["name"]: each for each in json.loads(capsys.readouterr().out)["checks"]}
     assert checks.pop("stacks")["result"] in ("ok", "warn")  # the machine may deny ptrace
+    assert checks.pop("native")["result"] == {"native": "ok", "python": "skip"}[hook]
     assert {name: each["result"] for name, each in checks.items()} == dict.fromkeys(
         ("server", "clock", "ring", "hook"), "ok"
     )
-    assert "hook fits torch 2." in checks["hook"]["detail"]
+    assert f"the {hook} hook fits torch 2." in checks["hook"]["detail"]
     assert server.request("GET", "/api/v1/jobs/doctor/health").status_code == 404
     wait_until(lambda: not list(tmp_path.iterdir()))
 
@@ -39,6 +42,7 @@ def test_a_ready_node_passes_and_no_job_or_file_is_left(server, tmp_path, capsys
 def test_each_failure_says_what_to_do(closed, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("RANKWATCH_RING_DIR", str(tmp_path / "missing"))
     monkeypatch.setenv("RANKWATCH_PY_SPY", "off")
+    monkeypatch.setenv("RANKWATCH_HOOK", "python")
     assert main(["doctor", "--server", closed]) == 1
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[:2] for line in lines if line[0] != " "] == [
@@ -46,6 +50,7 @@ def test_each_failure_says_what_to_do(closed, tmp_path, capsys, monkeypatch):
         ["skip", "clock"],
         ["fail", "ring"],
         ["warn", "stacks"],
+        ["skip", "native"],
         ["skip", "hook"],
     ]
     assert "rankwatch serve" in lines[0]
@@ -78,9 +83,8 @@ def test_a_py_spy_that_is_denied_is_a_warning(tmp_path, monkeypatch):
     assert (check.result, "SYS_PTRACE" in check.advice) == ("warn", True)
 
 
-def test_a_torch_that_the_hook_does_not_fit_fails(monkeypatch):
+def test_a_torch_that_the_hook_does_not_fit_fails(hook, monkeypatch):
     misfit = "torch._C._dispatch_get_all_op_names = list\nrankwatch.init("
-    monkeypatch.setattr(hook, "_JOB", hook._JOB.replace("rankwatch.init(", misfit))
-    monkeypatch.setenv("RANKWATCH_HOOK", "python")
-    check = hook.check_hook()
+    monkeypatch.setattr(hook_check, "_JOB", hook_check._JOB.replace("rankwatch.init(", misfit))
+    check = hook_check.check_hook()
     assert (check.result, "does not fit torch" in check.advice) == ("fail", True)

@@ -12,35 +12,35 @@ import torch
 import torch.distributed as dist
 
 from rankwatch import collectives
+from rankwatch.client import session
 from rankwatch.client.cuda import trace
-from rankwatch.client.recorder import Recorder
 from rankwatch.collectives import plans
-from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Dtype, Flag, Op, State
+from rankwatch.protocol.ring import Word
+from rankwatch.protocol.vocabulary import Dtype, Flag, Op, State
 from tests.collectives.contract import Contract, keep_all
+from tests.support.own_ring import records, word
 from tests.support.plays import perform
 
 WITHHELD_S = 15  # longer than the default --hang-after
 CYCLES_A_MS = 2_000_000  # at most, on today's GPUs
 COLLECTIVES = 100_000
 SHARED_GPU_LIMIT_S = 20  # two processes take turns on a GPU, so each meeting costs milliseconds
-operations = []
+ignored_operations = 0
+
+
+def operations():
+    return records(after=ignored_operations)
+
+
+def forget_operations():
+    global ignored_operations
+    ignored_operations = word(Word.OPERATIONS)
 
 
 def on_gpu(play):
-    """Keeps every operation that the rank records in `operations`."""
-
     @functools.wraps(play)
     def prepared(rank):
         os.environ["NCCL_HOSTID"] = f"rank-{rank}"
-        begin = Recorder.begin
-
-        def noted(*arguments, **keywords):
-            operation = begin(*arguments, **keywords)
-            if operation.call.op < FIRST_LIFECYCLE:
-                operations.append(operation)
-            return operation
-
-        Recorder.begin = noted
         return play(rank)
 
     return prepared
@@ -52,7 +52,7 @@ def torch_world():
     dist.init_process_group("nccl")
     dist.all_reduce(ones())
     settle()
-    operations.clear()
+    forget_operations()
     yield
     dist.destroy_process_group()
 
@@ -64,7 +64,7 @@ def ones(*shape, dtype=torch.float32):
 def until(condition):
     deadline_s = time.monotonic() + 20
     while not condition():
-        assert time.monotonic() < deadline_s, operations[-5:]
+        assert time.monotonic() < deadline_s, operations()[-5:]
         time.sleep(0.005)
 
 
@@ -73,13 +73,13 @@ def settle():
 
 
 def states():
-    return [State(operation.state).word for operation in operations]
+    return [State(operation.state).word for operation in operations()]
 
 
 def assert_all_completed():
     settle()
-    assert set(states()) == {"completed"}, list(zip(states(), operations, strict=True))
-    for each in operations:
+    assert set(states()) == {"completed"}, list(zip(states(), operations(), strict=True))
+    for each in operations():
         assert each.flags & Flag.DEVICE
         assert each.enqueued_ns <= each.started_ns <= each.finished_ns <= time.monotonic_ns()
 
@@ -135,16 +135,16 @@ def torch_collectives(rank):
         dist.barrier(device_ids=[0])
         assert_all_completed()
         unwaited.wait()
-        assert len(operations) == 9 * 2 * 9 + 5
+        assert len(operations()) == 9 * 2 * 9 + 5
 
         # The host returns at once. Rank 0's device starts at once, and waits for rank 1's.
         total = ones()
         dist.barrier(device_ids=[0])
         torch.cuda._sleep(500 * CYCLES_A_MS * rank)
         dist.all_reduce(total)
-        assert operations[-1].state in (State.ENQUEUED, State.STARTED)
+        assert operations()[-1].state in (State.ENQUEUED, State.STARTED)
         assert_all_completed()
-        last = operations[-1]
+        last = operations()[-1]
         spans_ns = last.finished_ns - last.started_ns, last.started_ns - last.enqueued_ns
         assert spans_ns[rank] > 300_000_000, spans_ns
 
@@ -164,7 +164,7 @@ def ddp(rank):
         gradients = [parameter.grad for parameter in layers.parameters()]
         torch.testing.assert_close(gradients, expected, rtol=1e-3, atol=1e-6)
         assert_all_completed()
-        buckets = [each for each in operations if each.call.op == Op.ALL_REDUCE]
+        buckets = [each for each in operations() if each.op == Op.ALL_REDUCE]
         assert len(buckets) > 10
         assert not any(each.flags & Flag.LATE_END for each in buckets)
 
@@ -192,7 +192,7 @@ def abort(rank):
         total = ones()
         dist.all_reduce(total)
         settle()
-        operations.clear()
+        forget_operations()
         doomed = comm.new_group([0, 1])
         doomed.all_reduce(array)
         comm.barrier()
@@ -278,7 +278,7 @@ def many(rank):
             for _ in range(40):
                 communicator.all_reduce(array)
             assert_all_completed()
-            operations.clear()
+            forget_operations()
             counts.append(trace.shared().live_events)
             if is_shared:
                 between_ranks += 200
@@ -286,7 +286,7 @@ def many(rank):
                 is_shared = comm.all_reduce(is_early, "min").item()
         assert max(counts) <= 3 * 200, counts  # what one round can hold
         comm.barrier()
-        trace.shared().stop()
+        session.current.housekeeper.stop()  # and with it each trace
         until(lambda: trace.shared().live_events == 0)
         return {"between ranks": between_ranks, "events": (counts[0], counts[-1])}
 

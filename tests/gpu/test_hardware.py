@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 ROOT = Path(__file__).parents[2]
 RANKWATCH = [sys.executable, "-m", "rankwatch"]
-ALL_LIMIT_S = 280
+ALL_LIMIT_S = 280  # for each hook
 PLAY_LIMIT_S = 100
 TWO_RANKS_ON_ONE_GPU = {
     "NCCL_SOCKET_IFNAME": "lo",
@@ -31,11 +31,15 @@ TWO_RANKS_ON_ONE_GPU = {
 
 
 @pytest.fixture(scope="module")
-def deadline_s():
+def driver():
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         pytest.skip("this machine has no NVIDIA driver, so nothing was checked")
+
+
+@pytest.fixture(scope="module")
+def deadline_s(driver, hook):
     return time.monotonic() + ALL_LIMIT_S
 
 

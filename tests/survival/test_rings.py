@@ -181,8 +181,9 @@ def test_an_open_record_is_never_seen_in_part_in_whatever_order_a_copy_stores(tm
                 seen.add(tuple(reader.read(0)[1][["seq", "group", "count"]].tolist()))
 
     host.recorder._memory = StoresInPieces()
-    host.communicate(1)
-    assert seen == {(), ((1, 1, 8),)}
+    host.recorder.begin(host.group, CALL, 0)
+    assert seen == {()}
+    assert reader.read(0)[1][["seq", "group", "count"]].tolist() == [(1, 1, 8)]
 
 
 def test_a_ring_is_read_whole_while_its_rank_writes_at_full_speed(tmp_path):

@@ -18,7 +18,7 @@ _FLAGS = (
     "-DNDEBUG -lc10 -ltorch_cpu -ldl"
 )
 _STEP_LIMIT_S = 3600  # in the background it gets only what time the job leaves
-_NEEDED_MEMORY_BYTES = 4 << 30  # three times what the compiler takes
+NEEDED_MEMORY_BYTES = 4 << 30  # three times what the compiler takes
 _FOREIGN_SETTINGS = ("RANKWATCH_", "TORCH_DISTRIBUTED_", "TORCHELASTIC_", "SLURM_", "MASTER_")
 _DRAFT_PREFIX = "draft-"
 _CGROUP_FILES = {
@@ -48,6 +48,13 @@ def is_built(build: Build) -> bool:
 
 def build_in_background() -> None:
     """Run by `Build.start_in_background`, which passes the lock. The job must not feel it."""
+    _stand_back()
+    if free_memory_bytes() >= NEEDED_MEMORY_BYTES:
+        with contextlib.suppress(NotBuiltError, OSError):
+            _build(Build(sys.argv[-1]))
+
+
+def _stand_back() -> None:
     os.nice(19)
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
@@ -55,9 +62,6 @@ def build_in_background() -> None:
     for name, value in (("autogroup", "19"), ("oom_score_adj", "1000")):
         with contextlib.suppress(OSError):
             Path("/proc/self", name).write_text(value)
-    if free_memory_bytes() >= _NEEDED_MEMORY_BYTES:
-        with contextlib.suppress(NotBuiltError, OSError):
-            _build(Build(sys.argv[-1]))
 
 
 def free_memory_bytes(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:

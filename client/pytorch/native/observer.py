@@ -13,7 +13,6 @@ from rankwatch.client.pytorch.dispatcher import hide_from_dynamo
 from rankwatch.client.pytorch.operators import (
     Codes,
     Operator,
-    find_operators,
     is_autograd_engine,
     is_call_through,
 )
@@ -27,10 +26,10 @@ GPU_TYPE = "cuda"
 TORCH_GPU_LIBRARY = "libtorch_cuda.so"
 
 
-def install(torch: Any, module: ModuleType) -> Callable[[Watch], "NativeObserver"]:
+def install(
+    torch: Any, module: ModuleType, operators: list[Operator], codes: Codes
+) -> Callable[[Watch], "NativeObserver"]:
     """Hook every operator, for as long as the process lives."""
-    codes = Codes(torch)
-    operators = find_operators(torch, codes)
     work_class = torch._C._distributed_c10d.Work
     for callback in ("adopt", "describe", "failed", "handling", "has_no_driver", "site"):
         hide_from_dynamo(torch, getattr(NativeObserver, callback))

@@ -41,10 +41,14 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _checks(args: argparse.Namespace) -> Iterator[Check]:
-    from rankwatch.cli.doctor.hook import check_hook
+    from rankwatch.cli.doctor.hook import check_hook, check_native
     from rankwatch.cli.doctor.node import check_ring, check_stacks
 
     yield from check_server(args.server, args.token)
     yield (ring := check_ring())
     yield check_stacks()
-    yield Check("hook", "skip", "it needs a ring") if ring.result == "fail" else check_hook()
+    yield (native := check_native())
+    if ring.result == "fail":
+        yield Check("hook", "skip", "it needs a ring")
+    else:
+        yield check_hook("" if native.result == "ok" else "python")

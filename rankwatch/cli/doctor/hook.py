@@ -1,4 +1,7 @@
-"""Does the hook fit this torch? A real job of one rank reports to a receiver of our own."""
+"""Builds the native hook, and sees whether a hook fits this torch.
+
+A real job of one rank reports to a receiver of our own.
+"""
 
 import importlib.util
 import json
@@ -11,6 +14,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import rankwatch
 from rankwatch.cli.doctor.check import Check
+from rankwatch.client.pytorch.native import builder
+from rankwatch.client.pytorch.native.build import Build, NotBuiltError
 from rankwatch.protocol.facts import Process
 from rankwatch.protocol.vocabulary import Op, State
 
@@ -18,6 +23,8 @@ _JOB_LIMIT_S = 180.0  # torch can take that long to load from a shared file syst
 _REPORT_LIMIT_S = 15.0
 # With these, the job would report elsewhere too, or hand over the user's token.
 _DROPPED_SETTINGS = re.compile(r"RANKWATCH_(SERVER|TOKEN|RECORD|HOME|REPORT|STRICT)")
+# Our receiver leaves before the agent, whose last words must not push out a real job's recording.
+_JOB_SETTINGS = {"GLOO_SOCKET_IFNAME": "lo", "XDG_DATA_HOME": os.devnull}
 _JOB = """
 import sys
 sys.path[:] = [*filter(None, sys.path), sys.argv[1]]
@@ -63,7 +70,29 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def check_hook() -> Check:
+def check_native() -> Check:
+    torch = importlib.util.find_spec("torch")
+    if torch is None or torch.origin is None:
+        return Check("native", "skip", f"{sys.executable} has no PyTorch")
+    choice = os.environ.get("RANKWATCH_HOOK")
+    if choice == "python":
+        return Check("native", "skip", "RANKWATCH_HOOK chooses the Python hook")
+    try:
+        build = Build(os.path.dirname(torch.origin))
+        if not builder.is_built(build):
+            build.compiler()
+            print("building the native hook, which takes about a minute", file=sys.stderr)
+            builder.build_now(build)
+    except (NotBuiltError, OSError) as error:
+        advice = "Jobs use the Python hook, which sees the same and costs more."
+        if isinstance(error, OSError):
+            advice += " RANKWATCH_CACHE_DIR sets the folder for the build."
+        return Check("native", "fail" if choice == "native" else "warn", str(error), advice)
+    return Check("native", "ok", f"it is built and has passed its self-test: {build.library}")
+
+
+def check_hook(hook: str = "") -> Check:
+    """`hook` forces one."""
     if importlib.util.find_spec("numpy") is None:
         return Check("hook", "fail", f"{sys.executable} has no NumPy, which the agent needs")
     if importlib.util.find_spec("torch") is None:
@@ -71,12 +100,12 @@ def check_hook() -> Check:
     with _Receiver() as receiver:
         threading.Thread(target=receiver.serve_forever, args=(0.05,), daemon=True).start()
         try:
-            return _try_a_job(receiver)
+            return _try_a_job(receiver, {"RANKWATCH_HOOK": hook} if hook else {})
         finally:
             receiver.shutdown()
 
 
-def _try_a_job(receiver: _Receiver) -> Check:
+def _try_a_job(receiver: _Receiver, settings: dict[str, str]) -> Check:
     home = os.path.dirname(os.path.dirname(os.path.abspath(rankwatch.__file__)))
     environ = {
         name: value for name, value in os.environ.items() if not _DROPPED_SETTINGS.match(name)
@@ -84,7 +113,7 @@ def _try_a_job(receiver: _Receiver) -> Check:
     try:
         job = subprocess.run(
             [sys.executable, "-c", _JOB, home, f"http://127.0.0.1:{receiver.server_port}"],
-            env=environ | {"GLOO_SOCKET_IFNAME": "lo"},
+            env=environ | settings | _JOB_SETTINGS,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

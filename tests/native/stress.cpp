@@ -1,0 +1,70 @@
+// Drives the native recorder and trace from many threads, for the sanitizers.
+// Arguments: the ring, the notes, the number of threads and the operations of each.
+#include <cstdlib>
+
+#include "trace.h"
+
+using namespace rankwatch;
+
+static std::shared_ptr<Group> new_group(Recorder& recorder, uint64_t id) {
+  Guard guard(Ring::mutex);
+  Lane lane{recorder.ring.take(Table::LANES), {id, NO_PEER, LaneKind::COLLECTIVE, 0, 0, 0}};
+  return std::make_shared<Group>(Group{id, {0, 1}, false, lane, {}});
+}
+
+// An operation that one thread began and whichever comes next ends, as Gloo's threads do.
+static OperationPtr pass_on(OperationPtr operation) {
+  static std::mutex mutex;
+  static OperationPtr waiting;
+  Guard guard(mutex);
+  return std::exchange(waiting, std::move(operation));
+}
+
+static void work(Recorder& recorder, Trace& trace, const LinePtr& line, std::shared_ptr<Group> shared, int thread, int count) {
+  auto own = new_group(recorder, 1000 * (thread + 1));
+  for (int number = 0; number < count; ++number) {
+    Record call{};
+    call.count = thread, call.bytes = number, call.site = number % 300 + 1, call.peer = NO_PEER;
+    call.op = number % 5 == 1 ? Op::SEND : Op::ALL_REDUCE;
+    if (call.op == Op::SEND) call.peer = number % 2;
+    if (number % 5 == 4) call.flags = Flag::DEVICE;
+    OperationPtr operation = recorder.begin(number % 5 == 0 ? shared : own, call);
+    recorder.hold(call.site, Held::UNWAITED_WORK, number);
+    if (!call.flags) {
+      if (OperationPtr other = pass_on(operation)) recorder.finish(*other, {State::COMPLETED});
+      recorder.set_flags(*operation, Flag::HANDLE, Flag::WAITING);
+      if (number % 5 == 2) recorder.finish(*operation, {State::FAILED, "it \"timed out\"\n\xff", 0, Flag::REFUSED});
+    } else if (TaskPtr task = trace.begin(line, operation)) {
+      if (number % 2) trace.set_probe(*task, [] { return Outcome{State::COMPLETED}; });
+      trace.mark(*task, task->gate);
+      trace.mark(*task, task->end);
+      if (number % 45 == 4) trace.poll(), trace.cut_off(*line, {State::FAILED, ABORTED});
+    } else {
+      recorder.finish(*operation, {});
+    }
+    recorder.release(call.site, Held::UNWAITED_WORK);
+    if (number % 50 == 47) recorder.retire(std::exchange(own, new_group(recorder, own->id + 1)));
+  }
+}
+
+int main(int, char** arguments) {
+  // Like the hook's, they live as long as the process. The stand-in driver is linked in.
+  static auto* recorder = new Recorder(0, arguments[1], arguments[2]);
+  Ring& ring = recorder->ring;
+  uint64_t offset = HEADER_BYTES;
+  for (auto [table, word, size] : {std::tuple(Table::LANES, Word::LANE_SLOTS, sizeof(LaneRow)),
+                                   std::tuple(Table::BACKLOG, Word::BACKLOG_SLOTS, sizeof(BacklogRow)),
+                                   std::tuple(Table::OPEN, Word::OPEN_SLOTS, sizeof(Record))}) {
+    for (uint64_t row = 0; row < ring.word(word); ++row, offset += size) ring.give_back(table, offset);
+  }
+  static auto* trace = new Trace(*recorder, Driver{"", ""});
+  LinePtr line = trace->line(0, [] { return nullptr; });
+  auto shared = new_group(*recorder, 1);
+  std::vector<std::thread> threads;
+  for (int thread = 0; thread < std::atoi(arguments[3]); ++thread) {
+    threads.emplace_back([=] { work(*recorder, *trace, line, shared, thread, std::atoi(arguments[4])); });
+  }
+  for (auto& thread : threads) thread.join();
+  recorder->finish(*pass_on(nullptr), {State::COMPLETED});
+  trace->stop();
+}

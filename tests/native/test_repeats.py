@@ -1,0 +1,23 @@
+"""Exit with work in flight, fork and many threads, in run after run. `--runs 100` does more."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.client.programs import assert_nothing_left
+from tests.support.jobs import Job
+
+RANKS = {"exit_in_flight": 2, "fork_in_flight": 1, "many_threads": 1}
+
+
+@pytest.mark.parametrize("name", RANKS)
+def test_every_run_ends_well_and_says_nothing(hook, tmp_path, pytestconfig, name):
+    runs = pytestconfig.getoption("runs")
+    command = [sys.executable, "-m", "tests.native.repeats", name, runs]
+    env = {"PYTHONPATH": Path(__file__).parents[2], "RANKWATCH_RECORD": tmp_path / "recording"}
+    with Job(tmp_path, command, env) as job:
+        assert job.wait(60 + 5 * runs) == 0, job.output
+        assert job.output == json.dumps({0: runs * RANKS[name]}) + "\n"
+        assert_nothing_left(job)
