@@ -17,7 +17,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -26,11 +25,13 @@ import rankwatch
 from rankwatch.cli.remote import RemoteError, get_json, job_path
 from rankwatch.client import boot, session
 from rankwatch.client.recorder import Call
+from rankwatch.demo.serving import run_server
 from rankwatch.protocol.facts import Group
 from rankwatch.protocol.vocabulary import Dtype, Op, Reduction, State
 
 RANKS = 8
 _WARM_UP_S = 4.0
+_WINDOWS = 5
 _RANKWATCH = [sys.executable, "-m", "rankwatch"]
 
 
@@ -60,25 +61,15 @@ def rank_command(rank: int, world_size: int, rate: float, count: int) -> list[st
     return [sys.executable, __file__, "--rank", *map(str, (rank, world_size, rate, count))]
 
 
-@contextlib.contextmanager
-def serving(folder: Path) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        flags = ["--fd", str(listener.fileno()), "--db", str(folder / "db")]
-        server = subprocess.Popen(
-            [*_RANKWATCH, "serve", *flags], pass_fds=[listener.fileno()], stderr=subprocess.DEVNULL
-        )
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    try:
-        get_json(url, "/healthz", timeout_s=120)
-        yield url
-    finally:
-        server.terminate()
-        server.wait()
-
-
 def cpu_s(process: psutil.Process) -> float:
     tasks = Path(f"/proc/{process.pid}/task").glob("*/schedstat")  # finer than clock ticks
     return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
+
+
+def share_of_a_core(process: psutil.Process, window_s: float) -> float:
+    began_s, began_cpu_s = time.monotonic(), cpu_s(process)
+    time.sleep(window_s)
+    return (cpu_s(process) - began_cpu_s) / (time.monotonic() - began_s)
 
 
 def measure_agent(label: str, rate: float, seconds: float, settings: dict[str, str]) -> int:
@@ -98,9 +89,7 @@ def measure_agent(label: str, rate: float, seconds: float, settings: dict[str, s
         for each in psutil.process_iter(["cmdline"])
         if "rankwatch-agent" in (each.info["cmdline"] or ()) and _job_of(each) == job
     ]
-    began_s, began_cpu_s = time.monotonic(), cpu_s(agent)
-    time.sleep(seconds)
-    share = (cpu_s(agent) - began_cpu_s) / (time.monotonic() - began_s)
+    shares = [share_of_a_core(agent, seconds / _WINDOWS) for _ in range(_WINDOWS)]
     resident_mb = agent.memory_info().rss / 1e6
     for rank in ranks:
         rank.wait()
@@ -112,7 +101,8 @@ def measure_agent(label: str, rate: float, seconds: float, settings: dict[str, s
             dropped = f", {get_json(url, job_path(job, 'health'))['dropped_events']} dropped"
     print(
         f"{label}: {RANKS} ranks, {RANKS * rate:,.0f} events/s: the agent takes "
-        f"{share:.2%} of a core and {resident_mb:.0f} MB{dropped}"
+        f"{statistics.median(shares):.2%} of a core (the median of {_WINDOWS} windows, from "
+        f"{min(shares):.2%} to {max(shares):.2%}) and {resident_mb:.0f} MB{dropped}"
     )
     return RANKS * count
 
@@ -175,9 +165,10 @@ def main() -> None:
     chosen = args.parts or parts
     with tempfile.TemporaryDirectory() as folder:
         if rates := {k: v for k, v in (("steady", 100), ("flood", 6250)) if k in chosen}:
-            with serving(Path(folder)) as url:
+            with run_server() as server:
+                get_json(server.url, "/healthz", timeout_s=120)
                 for label, rate in rates.items():
-                    measure_agent(label, rate, args.seconds, {"RANKWATCH_SERVER": url})
+                    measure_agent(label, rate, args.seconds, {"RANKWATCH_SERVER": server.url})
         if "record" in chosen:
             events = measure_agent("record", 100, args.seconds, {"RANKWATCH_RECORD": folder})
             size = sum(path.stat().st_size for path in Path(folder).glob("*.rankwatch")) / events
