@@ -45,9 +45,13 @@ def inflate(data: bytes, limit_bytes: int, what: str) -> bytes:
 
 def encode_block(events: Table) -> bytes:
     """Compress 1 to MAX_EVENTS events, keeping their order. Sorted by rank they are smallest."""
-    calls, call_index = np.unique(calls_of(events), return_inverse=True)
-    numbers = np.stack([call_index, *(events[name] for name in OWN_FIELDS[1:])], dtype=np.int64)
-    return encode_columns(Events(calls.view(CALL), numbers))
+    calls = calls_of(events).tolist()  # hashing bytes is several times faster than `np.unique`
+    index_of = {call: index for index, call in enumerate(sorted(set(calls)))}
+    numbers = np.empty((len(OWN_FIELDS), len(events)), np.int64)
+    numbers[0] = [index_of[call] for call in calls]
+    for row, name in enumerate(OWN_FIELDS[1:], 1):
+        numbers[row] = events[name]
+    return encode_columns(Events(np.frombuffer(b"".join(index_of), CALL), numbers))
 
 
 def encode_columns(events: Events) -> bytes:

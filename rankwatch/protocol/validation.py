@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Iterable
 
-import numpy as np
-
 from rankwatch.protocol.batch import Clock, HostState, Origin
 from rankwatch.protocol.blocks import FormatError, TooLargeError
 from rankwatch.protocol.columns import Events
@@ -29,6 +27,7 @@ MAX_TEXT_CHARS = 4096
 MAX_ITEMS = 1024
 _LONG_TEXTS = {"traceback": 1 << 16, "members": 8 << 20}
 _WIDE_NUMBERS = ("id", "group", "duration_ns")
+_SHORT_COLUMN_ROWS = 1024  # `argmin` starts far sooner than `min`, but copies a table's column
 
 
 def check_origin(origin: Origin) -> None:
@@ -70,7 +69,7 @@ def check_state(state: HostState, world_size: int, pulse_host: Column | int = 0)
     pulses, lanes, backlog = state.pulses, state.lanes, state.backlog
     for what, table in (("a pulse", pulses), ("a lane", lanes), ("a backlog", backlog)):
         _check_columns(what, table, ["rank"], 0, world_size - 1)
-    if len(np.unique(pulses["rank"] + pulse_host * world_size)) < len(pulses):
+    if len(set((pulses["rank"] + pulse_host * world_size).tolist())) < len(pulses):
         raise FormatError("a rank has two pulses")
     _check_columns("a pulse", pulses, ["step", "operations", *LOSS_REASONS], 0, MAX_NUMBER)
     _check_columns("a pulse", pulses, PULSE_TIMES, -MAX_NUMBER, MAX_NUMBER)
@@ -102,9 +101,15 @@ def _check_columns(
 ) -> None:
     if len(table):
         for name in names:
-            column = table[name]
-            if int(column.min()) < low or int(column.max()) > high:
+            least, most = _extremes(table[name])
+            if least < low or most > high:
                 raise FormatError(f"{what}'s {name} must be from {low} to {high}")
+
+
+def _extremes(column: Column) -> tuple[int, int]:
+    if len(column) > _SHORT_COLUMN_ROWS:
+        return int(column.min()), int(column.max())
+    return column.item(column.argmin()), column.item(column.argmax())
 
 
 def _check_value(name: str, value: object) -> None:
