@@ -10,16 +10,15 @@ from rankwatch.client.agent import stacks
 from rankwatch.client.agent.background import Background
 from rankwatch.client.agent.ledger import Ledger
 from rankwatch.client.agent.processes import WatchedProcess, monotonic_us
-from rankwatch.client.agent.ring_reader import RingReader, rows_of
+from rankwatch.client.agent.ring_reader import RingReader
+from rankwatch.client.agent.ring_rows import RECORD, Field, Rows
+from rankwatch.client.agent.screening import Pulse, Reading
 from rankwatch.client.user_code import CodeMap, Frame, stack_text
-from rankwatch.protocol import tables
-from rankwatch.protocol.batch import HostState
 from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.facts import Ending, Fact, Process, Stack
 from rankwatch.protocol.names import storable
 from rankwatch.protocol.parsing import parse, parse_fact
 from rankwatch.protocol.ring import Word
-from rankwatch.protocol.tables import Table
 from rankwatch.protocol.validation import MAX_NUMBER
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, MAX_WORLD_SIZE, Flag, Op, State
 
@@ -29,8 +28,10 @@ _STACK_PERIODS_US = (2_000_000, 30_000_000)
 _DISTURBED_US = 1_000_000
 _KEPT_FAILURES = 16
 _MAX_PID = 1 << 22
-_FAILED = int(State.FAILED)  # NumPy is slow to compare with an enum
 _CONNECTING = (Op.RENDEZVOUS, Op.CREATE_GROUP)
+_ops_of, _states_of, _enqueued_ns_of = (
+    Field(RECORD, name) for name in ("op", "state", "enqueued_ns")
+)
 HOST = storable(socket.gethostname(), 200)
 
 
@@ -51,23 +52,18 @@ class LaunchedRank:
         self._stack_asked_us = 0
         self._stack_is_pending = False
 
-    def collect(self, stack_after_us: int) -> tuple[HostState, Table]:
+    def collect(self, stack_after_us: int) -> Reading:
         """The present state, and the events that finished since the last call."""
-        self._observe(self.process.started_us, stack_after_us, holds_gil=False)
-        nothing = np.zeros(0, tables.EVENT)
-        pulse = self._pulse(self.process.started_us)
-        return HostState(
-            pulse, np.zeros(0, tables.LANE), nothing, np.zeros(0, tables.BACKLOG)
-        ), nothing
-
-    def _pulse(self, progress_us: int) -> Table:
-        pulse = np.zeros(1, tables.PULSE)
-        pulse["rank"] = self.rank
-        pulse["activity"] = self.process.activity
-        pulse["work"] = self.process.work
-        pulse["worked_us"] = self.process.worked_us
-        pulse["progress_us"] = progress_us
-        return pulse
+        process = self.process
+        self._observe(process.started_us, stack_after_us, holds_gil=False)
+        pulse = Pulse(
+            self.rank,
+            process.activity,
+            process.work,
+            progress_us=process.started_us,
+            worked_us=process.worked_us,
+        )
+        return pulse, Rows(self.rank)
 
     def _observe(self, progress_us: int, stack_after_us: int, *, holds_gil: bool) -> None:
         process = self.process
@@ -152,17 +148,15 @@ class JoinedRank(LaunchedRank):
         self.new_facts = [self.identity]
         self.connecting_since_us = 0
         self._began_us = 0
-        self._failures = np.zeros(0, tables.EVENT)
+        self._failures = b""  # as records of the ring
         self._take_notes(notes[1:])
 
     def resume(self, ledger: Ledger) -> None:
-        self._remember(
-            self.ring.resume(self.rank, ledger.position, ledger.position - ledger.sealed)
-        )
+        self._remember(self.ring.resume(ledger.position, ledger.position - ledger.sealed))
 
-    def collect(self, stack_after_us: int) -> tuple[HostState, Table]:
+    def collect(self, stack_after_us: int) -> Reading:
         ring = self.ring
-        lanes, open_events, finished, backlog = ring.read(self.rank)
+        rows = ring.read_rows(self.rank)
         self._take_notes(ring.read_notes())  # after the tables, so that their ids are known
         progress_us = ring.words[Word.PROGRESS_NS] // 1000 or self.join.joined_us
         heartbeat_us = ring.words[Word.HEARTBEAT_NS] // 1000
@@ -170,21 +164,32 @@ class JoinedRank(LaunchedRank):
         progress_us = min(progress_us, now_us)
         holds_gil = heartbeat_us > 0 and now_us - heartbeat_us > _GIL_HELD_US
         self._observe(progress_us, stack_after_us, holds_gil=holds_gil)
-        self._remember(finished)
-        if len(self._failures):
-            open_events = tables.concatenate([open_events, self._failures], tables.EVENT)
-        opened = list(rows_of(open_events, "op", "enqueued_us")) if len(open_events) else []
-        self.connecting_since_us = min((us for op, us in opened if op in _CONNECTING), default=0)
-        self._began_us = max(0, min(now_us, max([self._began_us, *(us for _, us in opened)])))
-        pulse = self._pulse(progress_us)
-        pulse["began_us"] = self._began_us
-        pulse["joined"] = True
-        pulse["blind"] = ring.words[Word.BLIND] != 0
-        pulse["step"] = ring.count(Word.STEP)
-        pulse["operations"] = ring.count(Word.OPERATIONS)
-        pulse["lost_hook"] = min(ring.count(Word.LOST) + ring.damaged_notes, MAX_NUMBER)
-        pulse["lost_ring"] = ring.lost
-        return HostState(pulse, lanes, open_events, backlog), finished
+        self._remember(rows.finished)
+        if self._failures:
+            rows = rows._replace(open=rows.open + self._failures)
+        self.connecting_since_us = 0
+        if rows.open:
+            times_ns = _enqueued_ns_of(rows.open)
+            opened = zip(_ops_of(rows.open), times_ns, strict=True)
+            connecting_ns = [ns for op, ns in opened if op in _CONNECTING]
+            self.connecting_since_us = min(connecting_ns, default=0) // 1000
+            self._began_us = max(self._began_us, max(times_ns) // 1000)
+        self._began_us = min(now_us, self._began_us)
+        pulse = Pulse(
+            self.rank,
+            self.process.activity,
+            self.process.work,
+            blind=ring.words[Word.BLIND] != 0,
+            joined=True,
+            step=ring.count(Word.STEP),
+            operations=ring.count(Word.OPERATIONS),
+            began_us=self._began_us,
+            progress_us=progress_us,
+            worked_us=self.process.worked_us,
+            lost_hook=min(ring.count(Word.LOST) + ring.damaged_notes, MAX_NUMBER),
+            lost_ring=ring.lost,
+        )
+        return pulse, rows
 
     def tell_address(self, address: str) -> None:
         self.identity = replace(self.identity, address=address)
@@ -200,24 +205,23 @@ class JoinedRank(LaunchedRank):
         self.ring.words[Word.EXITED_US] = self.process.exited_us
         super()._tell_exit()
 
-    def _remember(self, finished: Table) -> None:
-        if len(finished):
-            began_us = finished["enqueued_us"][finished["op"] < FIRST_LIFECYCLE]
-            self._began_us = int(began_us.max(initial=self._began_us))
-            self._keep_failures(finished)
+    def _remember(self, finished: bytes) -> None:
+        if finished:
+            logged = zip(_ops_of(finished), _enqueued_ns_of(finished), strict=True)
+            began_ns = max([ns for op, ns in logged if op < FIRST_LIFECYCLE], default=0)
+            self._began_us = max(self._began_us, began_ns // 1000)
+            if self._failures or State.FAILED in _states_of(finished):
+                self._keep_failures(finished)
 
-    def _keep_failures(self, finished: Table) -> None:
+    def _keep_failures(self, records: bytes) -> None:
         """Failures stay in the state until the rank communicates again: they explain its end."""
-        failed = finished["state"] == _FAILED
-        if not np.count_nonzero(failed) and not len(self._failures):
-            return
-        new = finished[failed & (finished["flags"] & Flag.REFUSED == 0)]
-        failures = tables.concatenate([self._failures, new], tables.EVENT)
+        finished = np.frombuffer(records, RECORD)
+        failed = (finished["state"] == State.FAILED) & (finished["flags"] & Flag.REFUSED == 0)
+        failures = np.frombuffer(self._failures + finished[failed].tobytes(), RECORD)
         went_on = (finished["op"] < FIRST_LIFECYCLE) | (finished["op"] == Op.CREATE_GROUP)
-        recovered_us = finished["enqueued_us"][went_on & (finished["state"] == State.COMPLETED)]
-        self._failures = failures[failures["finished_us"] > recovered_us.max(initial=0)][
-            :_KEPT_FAILURES
-        ]
+        recovered_ns = finished["enqueued_ns"][went_on & (finished["state"] == State.COMPLETED)]
+        standing = failures[failures["finished_ns"] > recovered_ns.max(initial=0)]
+        self._failures = standing[:_KEPT_FAILURES].tobytes()
 
     def _take_notes(self, notes: list[tuple[str, object]]) -> None:
         for kind, body in notes:

@@ -3,59 +3,42 @@
 import contextlib
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 
-from rankwatch.protocol import ring, tables
+from rankwatch.client.agent.ring_rows import BACKLOG, LANE, RECORD, Field, Rows, to_tables
+from rankwatch.protocol import ring
 from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.parsing import load_json
 from rankwatch.protocol.ring import Layout, Word
 from rankwatch.protocol.tables import Table
 from rankwatch.protocol.validation import MAX_NUMBER
-from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, NO_PEER, LaneKind, Op, State
 
-_RECORD, _LANE, _BACKLOG = (
-    np.dtype([(name, "<" + code) for name, code in fields])
-    for fields in (ring.RECORD_FIELDS, ring.LANE_FIELDS, ring.BACKLOG_FIELDS)
-)
-_LANE_KINDS: dict[int, int] = {Op.SEND: LaneKind.SEND, Op.RECV: LaneKind.RECV}
 _MAX_REREADS = 5
 _RECALLED_RECORDS = 256
+_stamps_of, _checks_of, _ids_of = (Field(RECORD, name) for name in ("stamp", "check", "id"))
 
 
-class _Conversion:
-    """Turns a ring's rows into a batch's. One move of bytes costs far less than one a field."""
+class _ChangingTable:
+    """A table whose rows the rank changes in place. A row is free while `occupied` is 0."""
 
-    def __init__(self, source: np.dtype[np.void], target: np.dtype[np.void]) -> None:
-        self._source_bytes, self._target = source.itemsize, target
-        self._nothing = np.zeros(0, target)
-        moves: list[tuple[int, int]] = []
-        self._times: list[str] = []
-        target_fields = dict(target.fields or {})
-        for name, (kind, offset, *_) in (source.fields or {}).items():
-            new_name = name[:-2] + "us" if name.endswith("_ns") else name
-            if (field := target_fields.get(new_name)) is not None:
-                moves += [(offset + byte, field[1] + byte) for byte in range(kind.itemsize)]
-                self._times += [new_name] * (new_name != name)
-        self._from, self._to = np.array(moves).T
+    def __init__(self, table: Table, occupied: str) -> None:
+        self._rows = table.view(np.uint8).reshape(len(table), table.itemsize)
+        self._occupied = table[occupied]
+        self._occupied_of = Field(table.dtype, occupied)
 
-    def __call__(self, records: Table, rank: int) -> Table:
-        if not len(records):
-            return self._nothing
-        rows = np.zeros((len(records), self._target.itemsize), np.uint8)
-        source = np.frombuffer(records.tobytes(), np.uint8).reshape(-1, self._source_bytes)
-        rows[:, self._to] = source[:, self._from]
-        table: Table = np.frombuffer(rows, self._target)
-        table["rank"] = rank
-        for name in self._times:
-            table[name] //= 1000
-        return table
-
-
-_to_events = _Conversion(_RECORD, tables.EVENT)
-_to_lanes = _Conversion(_LANE, tables.LANE)
-_to_backlog = _Conversion(_BACKLOG, tables.BACKLOG)
+    def steady_rows(self, slots: int | None = None) -> bytes:
+        """The rows in use, read until two copies agree, so that none is half written."""
+        used = self._occupied[:slots].copy().nonzero()[0]  # it raises if its input changes
+        if not len(used):
+            return b""
+        rows = self._rows.take(used, axis=0).tobytes()
+        for _ in range(_MAX_REREADS):
+            earlier, rows = rows, self._rows.take(used, axis=0).tobytes()
+            if earlier == rows:
+                break
+        return _keep(rows, self._occupied_of(rows))
 
 
 class RingReader:
@@ -76,26 +59,28 @@ class RingReader:
         layout = self._layout = Layout(*words[Word.LOG_SLOTS : Word.BACKLOG_SLOTS + 1])
         if not layout.log_slots or layout.total_bytes > len(self._memory):
             raise FormatError("the ring is shorter than its header says")
-        self._lanes = np.frombuffer(self._memory, _LANE, layout.lane_slots, layout.lanes_offset)
-        self._backlog = np.frombuffer(
-            self._memory, _BACKLOG, layout.backlog_slots, layout.backlog_offset
-        )
-        self._open = np.frombuffer(self._memory, _RECORD, layout.open_slots, layout.open_offset)
-        self._log = np.frombuffer(self._memory, _RECORD, layout.log_slots, layout.log_offset)
+        lanes = np.frombuffer(self._memory, LANE, layout.lane_slots, layout.lanes_offset)
+        backlog = np.frombuffer(self._memory, BACKLOG, layout.backlog_slots, layout.backlog_offset)
+        opened = np.frombuffer(self._memory, RECORD, layout.open_slots, layout.open_offset)
+        self._lanes = _ChangingTable(lanes, "group")
+        self._backlog = _ChangingTable(backlog, "count")
+        self._open = _ChangingTable(opened, "stamp")
+        self._log = memoryview(self._memory)[layout.log_offset : layout.total_bytes]
         self.position = 0  # log records read or lost
         self.lost = 0
         self.damaged_notes = 0
         self._unwritten_index = -1
-        self._finished_ids: set[int] = set()
+        self._logged_ids: list[int] = []  # finished, and perhaps still in the open table
 
-    def resume(self, rank: int, position: int, lost: int) -> Table:
-        """Go on where an earlier agent stopped. Returns the last events that it had read."""
+    def resume(self, position: int, lost: int) -> bytes:
+        """Go on where an earlier agent stopped. Returns the last records that it had read."""
         self.position, self.lost = position, lost
-        indices = np.arange(max(0, position - _RECALLED_RECORDS), position)
-        records: Table = self._log.take(indices % self._layout.log_slots)
-        records = records[records["stamp"].astype(np.int64) == indices + 1]
-        self._finished_ids = set(records["id"].tolist())
-        return _to_events(records, rank)
+        first = max(0, position - min(_RECALLED_RECORDS, self._layout.log_slots))
+        records = self._copy_log(first, position)
+        stamps = enumerate(_stamps_of(records), first + 1)
+        records = _keep(records, [stamp == expected for expected, stamp in stamps])
+        self._logged_ids = _ids_of(records)
+        return records
 
     @property
     def is_filling(self) -> bool:
@@ -140,50 +125,64 @@ class RingReader:
         return self._replaced_lines - earlier
 
     def read(self, rank: int) -> tuple[Table, Table, Table, Table]:
+        """`read_rows`, as a batch's tables."""
+        return to_tables([self.read_rows(rank)])
+
+    def read_rows(self, rank: int) -> Rows:
         """The lanes, the open operations, the newly finished ones and the backlog.
 
         The order of reading is the reverse of the order of writing, so an operation that a lane
         counts is always found, open or finished.
         """
-        raw_lanes = _steady_rows(self._lanes[: self.words[Word.LANES_USED]], "group")
-        raw_open = _steady_rows(self._open, "stamp")
+        lanes = self._lanes.steady_rows(self.words[Word.LANES_USED])
+        opened = self._open.steady_rows()
         finished = self._drain_log()
-        lanes = _to_lanes(raw_lanes, rank)
-        open_events = _to_events(self._still_open(raw_open, finished), rank)
-        _align_lanes(lanes, open_events)
-        backlog = _to_backlog(_steady_rows(self._backlog, "count"), rank)
-        return lanes, open_events, _to_events(finished, rank), backlog
+        still_open = self._still_open(opened, finished)
+        return Rows(rank, lanes, still_open, finished, self._backlog.steady_rows())
 
-    def _still_open(self, records: Table, finished: Table) -> Table:
+    def _still_open(self, records: bytes, finished: bytes) -> bytes:
         """Without rows that are half written, or that their writer had logged and not yet freed."""
-        logged = self._finished_ids
-        if len(finished):
-            logged = logged.union(finished["id"].tolist())
-            # A fresh look: one may have begun, and been logged, since `records` were read.
-            present = self._open["stamp"].copy()
-            self._finished_ids = logged.intersection(present[present != 0].tolist())
-        if not len(records):
+        # All are kept for the next read: one may have begun, and been logged, since `records`.
+        earlier_ids, self._logged_ids = self._logged_ids, _ids_of(finished)
+        if not records:
             return records
-        stamps, checks, ids = (records[name].tolist() for name in ("stamp", "check", "id"))
+        stamps = _stamps_of(records)
+        not_freed = set(stamps).intersection(earlier_ids + self._logged_ids)
+        self._logged_ids += not_freed
         kept = [
-            check == stamp & ring.CHECK_MASK and id_ not in logged
-            for stamp, check, id_ in zip(stamps, checks, ids, strict=True)
+            check == stamp & ring.CHECK_MASK and id_ == stamp and stamp not in not_freed
+            for stamp, check, id_ in zip(stamps, _checks_of(records), _ids_of(records), strict=True)
         ]
-        return records if all(kept) else records[kept]
+        return _keep(records, kept)
 
-    def _drain_log(self) -> Table:
+    def _copy_log(self, first: int, end: int) -> bytes:
+        """The rows for these indices, of which there are no more than the log holds."""
+        start = first % self._layout.log_slots * RECORD.itemsize
+        stop = start + (end - first) * RECORD.itemsize
+        return b"".join((self._log[start:stop], self._log[: max(0, stop - len(self._log))]))
+
+    def _drain_log(self) -> bytes:
         slots = self._layout.log_slots
         head = self.count(Word.HEAD)
         if head <= self.position:
-            return self._log[:0]
-        indices = np.arange(max(self.position, head - slots), head)
-        records: Table = self._log.take(indices % slots)
-        stamps = records["stamp"].astype(np.int64)
-        valid = (stamps == indices + 1) & (records["check"] == stamps & ring.CHECK_MASK)
+            return b""
+        first = max(self.position, head - slots)
+        records = self._copy_log(first, head)
         oldest = self.count(Word.HEAD) - slots + 1  # the writer may be inside any before it
-        if self.position >= oldest and valid.all():
+        stamps = list(range(first + 1, head + 1))
+        checks = stamps if head <= ring.CHECK_MASK else [each & ring.CHECK_MASK for each in stamps]
+        is_whole = _stamps_of(records) == stamps and _checks_of(records) == checks
+        if is_whole and self.position >= oldest:
             self.position = head
             return records
+        return self._salvage(np.frombuffer(records, RECORD), head, oldest).tobytes()
+
+    def _salvage(self, records: Table, head: int, oldest: int) -> Table:
+        """The sound ones of the records up to `head`. The others are counted as lost."""
+        slots = self._layout.log_slots
+        indices = np.arange(head - len(records), head)
+        stamps = records["stamp"].astype(np.int64)
+        valid = (stamps == indices + 1) & (records["check"] == stamps & ring.CHECK_MASK)
         if head - self.position > slots and not ((stamps > indices) & (stamps < 2 * head)).any():
             return records[:0]  # no record bears the head out; to follow it would skip all others
         unwritten = np.flatnonzero(stamps <= indices)
@@ -201,36 +200,9 @@ class RingReader:
                 os.unlink(self._stem + suffix)
 
 
-def rows_of(table: Table, *names: str) -> Iterator[tuple[int, ...]]:
-    """Faster than a view of those fields, for which NumPy builds a new type each time."""
-    return zip(*(table[name].tolist() for name in names), strict=True)
-
-
-def _steady_rows(table: Table, occupied: str) -> Table:
-    """The rows in use, read until two copies agree, so that none is half written."""
-    used = table[occupied].copy().nonzero()[0]  # `nonzero` raises if its input changes meanwhile
-    if not len(used):
-        return table[:0]
-    rows: Table = table.take(used)
-    for _ in range(_MAX_REREADS):
-        earlier, rows = rows, table.take(used)
-        if earlier.tobytes() == rows.tobytes():
-            break
-    return rows if np.count_nonzero(rows[occupied]) == len(rows) else rows[rows[occupied] != 0]
-
-
-def _align_lanes(lanes: Table, open_events: Table) -> None:
-    """Count operations that began between the two reads, and find how far each device has got."""
-    lanes["started"] = lanes["entered"]
-    if not len(open_events):
-        return
-    rows = {key: row for row, key in enumerate(rows_of(lanes, "group", "kind", "peer"))}
-    entered, started = lanes["entered"], lanes["started"]
-    ordered = rows_of(open_events, "seq", "group", "op", "peer", "state")
-    for seq, group, op, peer, state in sorted(ordered, reverse=True):
-        key = (group, _LANE_KINDS[op], peer) if op in _LANE_KINDS else (group, 0, NO_PEER)
-        if op < FIRST_LIFECYCLE and (row := rows.get(key)) is not None:
-            if seq > entered[row]:
-                entered[row] = started[row] = seq
-            if state == State.ENQUEUED:
-                started[row] = seq - 1
+def _keep(rows: bytes, kept: Sequence[int]) -> bytes:
+    """The rows for which `kept` is true."""
+    if all(kept):
+        return rows
+    size = len(rows) // len(kept)
+    return b"".join(rows[row * size : (row + 1) * size] for row, keep in enumerate(kept) if keep)

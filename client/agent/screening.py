@@ -5,12 +5,15 @@ A ring lies in the training process's memory, where a stray write can reach it.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from rankwatch.client.agent.processes import monotonic_us
+from rankwatch.client.agent.ring_rows import RECORD, Rows, to_tables
 from rankwatch.protocol import tables, validation
-from rankwatch.protocol.batch import HostState
+from rankwatch.protocol.batch import HostState, join_states
 from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.tables import Table
 
@@ -24,7 +27,26 @@ _TYPES = {
 }
 _NO_STATE = HostState(**{name: np.zeros(0, dtype) for name, dtype in _TYPES.items()})
 
-Reading = tuple[HostState, Table]
+
+class Pulse(NamedTuple):
+    """A row of `tables.PULSE`."""
+
+    rank: int
+    activity: int
+    work: int
+    blind: bool = False
+    joined: bool = False
+    step: int = 0
+    operations: int = 0
+    began_us: int = 0
+    progress_us: int = 0
+    worked_us: int = 0
+    lost_hook: int = 0
+    lost_ring: int = 0
+    lost_spool: int = 0
+
+
+Reading = tuple[Pulse, Rows]
 
 
 def combine(readings: Sequence[Reading], world_size: int) -> tuple[HostState, list[Table]]:
@@ -32,10 +54,12 @@ def combine(readings: Sequence[Reading], world_size: int) -> tuple[HostState, li
     state, events = _join(readings)
     try:
         validation.check_state(state, world_size)
-        _check_finished(tables.concatenate(events, tables.EVENT), world_size)
+        _check_finished(events, world_size)
     except FormatError:
-        return _join([_screen(*reading, world_size) for reading in readings])
-    return state, events
+        screened = [_screen(*_join([reading]), world_size) for reading in readings]
+        return join_states([state for state, _ in screened]), [kept for _, kept in screened]
+    counts = (len(rows.finished) // RECORD.itemsize for _, rows in readings)
+    return state, [events[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
 
 
 def _check_finished(events: Table, world_size: int) -> None:
@@ -45,15 +69,13 @@ def _check_finished(events: Table, world_size: int) -> None:
         raise FormatError("an event lies in the future")
 
 
-def _join(readings: Sequence[Reading]) -> tuple[HostState, list[Table]]:
-    joined = {
-        name: tables.concatenate([getattr(state, name) for state, _ in readings], dtype)
-        for name, dtype in _TYPES.items()
-    }
-    return HostState(**joined), [events for _, events in readings]
+def _join(readings: Sequence[Reading]) -> tuple[HostState, Table]:
+    pulses = np.array([pulse for pulse, _ in readings], tables.PULSE)
+    lanes, open_events, finished, backlog = to_tables([rows for _, rows in readings])
+    return HostState(pulses, lanes, open_events, backlog), finished
 
 
-def _screen(state: HostState, events: Table, world_size: int) -> Reading:
+def _screen(state: HostState, events: Table, world_size: int) -> tuple[HostState, Table]:
     def screened(name: str) -> Table:
         return _valid_rows(
             getattr(state, name),

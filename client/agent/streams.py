@@ -21,7 +21,7 @@ from rankwatch.client.agent.spool import Block, Spool
 from rankwatch.client.settings import launch_key
 from rankwatch.protocol.batch import Batch, Clock, Origin
 from rankwatch.protocol.names import storable
-from rankwatch.protocol.ring import Word
+from rankwatch.protocol.ring import RECORD, Word
 
 _SLOW_CONNECTION_US = 300_000
 
@@ -86,8 +86,8 @@ class Stream:
         everyone = [*self.ranks.values(), *self.launched.values()]
         readings = [rank.collect(stack_after_us) for rank in everyone]
         self._state, events = screening.combine(readings, self.origin.world_size)
-        for rank, (_, read), kept in zip(self.ranks.values(), readings, events, strict=False):
-            rank.ring.lost += len(read) - len(kept)
+        for rank, (_, rows), kept in zip(self.ranks.values(), readings, events, strict=False):
+            rank.ring.lost += len(rows.finished) // RECORD.size - len(kept)
             self.shipment.add_events(rank.rank, kept, rank.ring.position)
         for each in everyone:
             for fact in each.new_facts:
