@@ -31,6 +31,7 @@ from rankwatch.protocol.vocabulary import Dtype, Op, Reduction, State
 
 RANKS = 8
 _WARM_UP_S = 4.0
+_START_LIMIT_S = 60.0
 _WINDOWS = 5
 _RANKWATCH = [sys.executable, "-m", "rankwatch"]
 
@@ -83,12 +84,8 @@ def measure_agent(label: str, rate: float, seconds: float, settings: dict[str, s
         )
         for rank in range(RANKS)
     ]
+    agent = wait_for_agent(job)
     time.sleep(_WARM_UP_S)
-    [agent] = [
-        each
-        for each in psutil.process_iter(["cmdline"])
-        if "rankwatch-agent" in (each.info["cmdline"] or ()) and _job_of(each) == job
-    ]
     shares = [share_of_a_core(agent, seconds / _WINDOWS) for _ in range(_WINDOWS)]
     resident_mb = agent.memory_info().rss / 1e6
     for rank in ranks:
@@ -105,6 +102,17 @@ def measure_agent(label: str, rate: float, seconds: float, settings: dict[str, s
         f"{min(shares):.2%} to {max(shares):.2%}) and {resident_mb:.0f} MB{dropped}"
     )
     return RANKS * count
+
+
+def wait_for_agent(job: str) -> psutil.Process:
+    deadline_s = time.monotonic() + _START_LIMIT_S
+    while time.monotonic() < deadline_s:
+        for each in psutil.process_iter(["cmdline"]):
+            words = each.info["cmdline"] or ()
+            if "rankwatch-agent" in words and words[0] != "/bin/sh" and _job_of(each) == job:
+                return each
+        time.sleep(0.1)
+    raise SystemExit(f"no agent started within {_START_LIMIT_S:.0f} s")
 
 
 def _job_of(process: psutil.Process) -> str | None:
