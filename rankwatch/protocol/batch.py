@@ -2,13 +2,12 @@
 
 import json
 import struct
-import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
-from rankwatch.protocol.blocks import FormatError, inflate
+from rankwatch.protocol.blocks import FormatError, deflate, inflate
 from rankwatch.protocol.facts import FACT_KINDS, Fact
 from rankwatch.protocol.tables import BACKLOG, EVENT, LANE, PULSE, Table, concatenate
 
@@ -83,7 +82,7 @@ def is_newer(taken_us: int, known_us: int) -> bool:
 def encode_state(state: HostState) -> bytes:
     tables = (state.pulses, state.lanes, state.open, state.backlog)
     counts = _STATE_COUNTS.pack(*map(len, tables))
-    return zlib.compress(counts + b"".join(table.tobytes() for table in tables), 1)
+    return deflate(counts + b"".join(table.tobytes() for table in tables))
 
 
 def decode_state(data: bytes) -> HostState:
@@ -116,7 +115,7 @@ def encode_batch(batch: Batch) -> bytes:
 
 def join_batch(heading_json: bytes, state: bytes, blocks: list[tuple[int, bytes]]) -> bytes:
     """The inverse of `split_batch`."""
-    heading = zlib.compress(heading_json, 1)
+    heading = deflate(heading_json)
     parts = [_PREFIX.pack(MAGIC, VERSION, len(heading), len(state)), heading, state]
     for number, block in blocks:
         parts += [_BLOCK_PREFIX.pack(number, len(block)), block]

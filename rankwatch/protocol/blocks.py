@@ -29,6 +29,13 @@ class TooLargeError(FormatError):
     """Input past a stated limit."""
 
 
+def deflate(plain: bytes) -> bytes:
+    """A zlib stream. zlib's usual 256 KB of tables take longer to set up than a few KB to pack."""
+    window_bits = max(9, min(zlib.MAX_WBITS, len(plain).bit_length()))
+    stream = zlib.compressobj(1, zlib.DEFLATED, window_bits, memLevel=window_bits - 7)
+    return stream.compress(plain) + stream.flush()
+
+
 def inflate(data: bytes, limit_bytes: int, what: str) -> bytes:
     """Decompress a whole zlib stream, without ever holding more than the limit."""
     stream = zlib.decompressobj()
@@ -48,7 +55,7 @@ def encode_block(events: Table) -> bytes:
     calls = calls_of(events).tolist()  # hashing bytes is several times faster than `np.unique`
     index_of = {call: index for index, call in enumerate(sorted(set(calls)))}
     numbers = np.empty((len(OWN_FIELDS), len(events)), np.int64)
-    numbers[0] = [index_of[call] for call in calls]
+    numbers[0] = np.fromiter(map(index_of.__getitem__, calls), np.int64, len(calls))
     for row, name in enumerate(OWN_FIELDS[1:], 1):
         numbers[row] = events[name]
     return encode_columns(Events(np.frombuffer(b"".join(index_of), CALL), numbers))
@@ -68,7 +75,7 @@ def encode_columns(events: Events) -> bytes:
     parts = [numbers[_DELTAS, 0].astype("<i8").tobytes(), events.calls.tobytes()]
     parts += [column[:width].tobytes() for column, width in zip(planes, widths, strict=True)]
     header = _HEADER.pack(VERSION, len(events), len(events.calls), widths)
-    return header + zlib.compress(b"".join(parts), 1)
+    return header + deflate(b"".join(parts))
 
 
 def count_events(block: bytes) -> int:

@@ -78,6 +78,12 @@ def test_a_damaged_block_is_refused():
             blocks.decode_block(damaged)
 
 
+@pytest.mark.parametrize("size_bytes", [0, 1, 511, 512, 5000, 1 << 15, 1 << 20])
+def test_data_of_any_size_is_packed_as_plain_zlib(size_bytes):
+    plain = np.random.default_rng(0).integers(0, 4, size_bytes, np.uint8).tobytes()
+    assert zlib.decompress(blocks.deflate(plain)) == plain
+
+
 def test_expansion_is_limited():
     with pytest.raises(blocks.TooLargeError, match="more than 1000 bytes"):
         blocks.inflate(zlib.compress(bytes(10**7)), 1000, "a block")
