@@ -19,6 +19,7 @@ from rankwatch.protocol.facts import Ending, Fact, Process, Stack
 from rankwatch.protocol.names import storable
 from rankwatch.protocol.parsing import parse, parse_fact
 from rankwatch.protocol.ring import Word
+from rankwatch.protocol.tables import Table
 from rankwatch.protocol.validation import MAX_NUMBER
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, MAX_WORLD_SIZE, Flag, Op, State
 
@@ -29,9 +30,7 @@ _DISTURBED_US = 1_000_000
 _KEPT_FAILURES = 16
 _MAX_PID = 1 << 22
 _CONNECTING = (Op.RENDEZVOUS, Op.CREATE_GROUP)
-_ops_of, _states_of, _enqueued_ns_of = (
-    Field(RECORD, name) for name in ("op", "state", "enqueued_ns")
-)
+_ops_of, _enqueued_ns_of = Field(RECORD, "op"), Field(RECORD, "enqueued_ns")
 HOST = storable(socket.gethostname(), 200)
 
 
@@ -205,17 +204,16 @@ class JoinedRank(LaunchedRank):
         self.ring.words[Word.EXITED_US] = self.process.exited_us
         super()._tell_exit()
 
-    def _remember(self, finished: bytes) -> None:
-        if finished:
-            logged = zip(_ops_of(finished), _enqueued_ns_of(finished), strict=True)
-            began_ns = max([ns for op, ns in logged if op < FIRST_LIFECYCLE], default=0)
-            self._began_us = max(self._began_us, began_ns // 1000)
-            if self._failures or State.FAILED in _states_of(finished):
+    def _remember(self, records: bytes) -> None:
+        if records:
+            finished = np.frombuffer(records, RECORD)
+            began_ns = finished["enqueued_ns"] * (finished["op"] < FIRST_LIFECYCLE)
+            self._began_us = max(self._began_us, began_ns.item(began_ns.argmax()) // 1000)
+            if self._failures or State.FAILED in finished["state"].tobytes():
                 self._keep_failures(finished)
 
-    def _keep_failures(self, records: bytes) -> None:
+    def _keep_failures(self, finished: Table) -> None:
         """Failures stay in the state until the rank communicates again: they explain its end."""
-        finished = np.frombuffer(records, RECORD)
         failed = (finished["state"] == State.FAILED) & (finished["flags"] & Flag.REFUSED == 0)
         failures = np.frombuffer(self._failures + finished[failed].tobytes(), RECORD)
         went_on = (finished["op"] < FIRST_LIFECYCLE) | (finished["op"] == Op.CREATE_GROUP)

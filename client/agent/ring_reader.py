@@ -30,7 +30,8 @@ class _ChangingTable:
 
     def steady_rows(self, slots: int | None = None) -> bytes:
         """The rows in use, read until two copies agree, so that none is half written."""
-        used = self._occupied[:slots].copy().nonzero()[0]  # it raises if its input changes
+        # On a copy: `nonzero` raises if its input changes meanwhile.
+        used = self._occupied[:slots].astype(bool).nonzero()[0]
         if not len(used):
             return b""
         rows = self._rows.take(used, axis=0).tobytes()
@@ -84,7 +85,7 @@ class RingReader:
 
     @property
     def is_filling(self) -> bool:
-        return (self.count(Word.HEAD) - self.position) * 4 > self._layout.log_slots
+        return (self.words[Word.HEAD] - self.position) * 4 > self._layout.log_slots
 
     def count(self, word: int) -> int:
         """A word of the header, within what a batch can say."""
@@ -169,13 +170,16 @@ class RingReader:
         first = max(self.position, head - slots)
         records = self._copy_log(first, head)
         oldest = self.count(Word.HEAD) - slots + 1  # the writer may be inside any before it
-        stamps = list(range(first + 1, head + 1))
-        checks = stamps if head <= ring.CHECK_MASK else [each & ring.CHECK_MASK for each in stamps]
-        is_whole = _stamps_of(records) == stamps and _checks_of(records) == checks
-        if is_whole and self.position >= oldest:
+        table = np.frombuffer(records, RECORD)
+        expected = np.arange(first + 1, head + 1, dtype=np.uint64)
+        if (
+            self.position >= oldest
+            and table["stamp"].tobytes() == expected.tobytes()
+            and table["check"].tobytes() == expected.astype(np.uint32).tobytes()
+        ):
             self.position = head
             return records
-        return self._salvage(np.frombuffer(records, RECORD), head, oldest).tobytes()
+        return self._salvage(table, head, oldest).tobytes()
 
     def _salvage(self, records: Table, head: int, oldest: int) -> Table:
         """The sound ones of the records up to `head`. The others are counted as lost."""

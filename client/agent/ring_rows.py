@@ -5,7 +5,7 @@ the whole host's are converted at once.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,8 +34,8 @@ class Field:
     """Picks one field out of each of some rows, without NumPy."""
 
     def __init__(self, row: np.dtype[np.void], name: str) -> None:
-        kind, offset, *_ = (row.fields or {})[name]
-        self._code = kind.char
+        kind, offset, *_ = dict(row.fields or {})[name]
+        self._code: Any = kind.char  # NumPy and `memoryview` share their codes for integers
         self._places = slice(offset // kind.itemsize, None, row.itemsize // kind.itemsize)
 
     def __call__(self, rows: bytes) -> list[int]:

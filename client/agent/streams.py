@@ -84,11 +84,7 @@ class Stream:
         self.closing = {rank.rank for rank in self.ranks.values() if rank.ring.words[Word.CLOSING]}
         self._taken_us = monotonic_us()
         everyone = [*self.ranks.values(), *self.launched.values()]
-        readings = [rank.collect(stack_after_us) for rank in everyone]
-        self._state, events = screening.combine(readings, self.origin.world_size)
-        for rank, (_, rows), kept in zip(self.ranks.values(), readings, events, strict=False):
-            rank.ring.lost += len(rows.finished) // RECORD.size - len(kept)
-            self.shipment.add_events(rank.rank, kept, rank.ring.position)
+        self._read(everyone, stack_after_us)
         for each in everyone:
             for fact in each.new_facts:
                 self.shipment.add_fact(fact)
@@ -97,6 +93,13 @@ class Stream:
         self.shipment.seal_if_due()
         self.announce_news()
         self._look_into_slow_connections()
+
+    def _read(self, everyone: list[LaunchedRank], stack_after_us: int) -> None:
+        readings = [rank.collect(stack_after_us) for rank in everyone]
+        self._state, events = screening.combine(readings, self.origin.world_size)
+        for rank, (_, rows), kept in zip(self.ranks.values(), readings, events, strict=False):
+            rank.ring.lost += len(rows.finished) // RECORD.size - len(kept)
+            self.shipment.add_events(rank.rank, kept, rank.ring.position)
 
     def announce_news(self) -> None:
         for outbox in self.shipment.outboxes.values():

@@ -13,6 +13,8 @@ import pytest
 from rankwatch.client import recorder as recorder_module
 from rankwatch.client.agent.ranks import JoinedRank
 from rankwatch.client.agent.ring_reader import RingReader
+from rankwatch.client.agent.ring_rows import to_tables
+from rankwatch.client.agent.screening import Pulse
 from rankwatch.client.agent.spool import Spool
 from rankwatch.client.agent.streams import Stream
 from rankwatch.client.recorder import Call, Recorder
@@ -22,7 +24,8 @@ from rankwatch.protocol.batch import encode_batch
 from rankwatch.protocol.blocks import MAX_EVENTS, FormatError, decode_block
 from rankwatch.protocol.facts import Group, Stack
 from rankwatch.protocol.ring import HEADER_BYTES, RECORD, Layout, Word
-from rankwatch.protocol.vocabulary import Op, State
+from rankwatch.protocol.tables import PULSE
+from rankwatch.protocol.vocabulary import Flag, Op, State
 from rankwatch.server.delivery import read_delivery
 
 SMALL = Layout(log_slots=16, open_slots=4, lane_slots=4, backlog_slots=2)
@@ -203,6 +206,36 @@ def test_a_ring_is_read_whole_while_its_rank_writes_at_full_speed(tmp_path):
         assert all(seq > numbers[-1] for seq in open_events["seq"] if numbers and not reader.lost)
     assert numbers == sorted(set(numbers))
     assert len(numbers) + reader.lost == 60_000
+
+
+def test_an_operation_that_was_logged_and_never_freed_stays_finished(tmp_path):
+    host = Host(tmp_path / "rings")
+    reader = RingReader(str(host.path))
+    operation = host.recorder.begin(host.group, CALL, 0)
+    slot = slice(operation.offset, operation.offset + RECORD.size)
+    record = host.memory[slot]
+    host.recorder.finish(operation, State.COMPLETED)
+    host.memory[slot] = record
+    host.recorder.writer.free_open.remove(operation.offset)
+    for count in (0, 1, 0, 0, 5, 0):
+        host.communicate(count)
+        assert len(reader.read(0)[1]) == 0
+
+
+def test_ranks_that_are_converted_together_keep_their_own_rows(tmp_path):
+    hosts = [Host(tmp_path / str(rank)) for rank in range(3)]
+    for host, count in zip(hosts, (2, 0, 3), strict=True):
+        host.communicate(count)
+    hosts[0].recorder.begin(hosts[0].group, CALL, 0, Flag.DEVICE)
+    rows = [RingReader(str(host.path)).read_rows(rank) for rank, host in enumerate(hosts)]
+    lanes, open_events, finished, _ = to_tables(rows)
+    assert lanes[["rank", "entered", "started"]].tolist() == [(0, 3, 2), (1, 0, 0), (2, 3, 3)]
+    assert open_events[["rank", "seq"]].tolist() == [(0, 3)]
+    assert finished[["rank", "seq"]].tolist() == [(0, 1), (0, 2), (2, 1), (2, 2), (2, 3)]
+
+
+def test_a_pulse_has_the_fields_of_its_table_in_their_order():
+    assert Pulse._fields == PULSE.names
 
 
 def test_a_half_written_row_is_counted_and_its_neighbours_are_kept(tmp_path):
