@@ -1,6 +1,6 @@
 """What one destination still lacks of one stream: its facts and blocks, until they are taken."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 
 from rankwatch.client.agent.ledger import Account, Share
@@ -40,9 +40,10 @@ class Outbox:
         return max(account.last_posted for account in self.accounts.values())
 
     def expect(self, block: Block) -> None:
-        if any(account.lacks(share) for account, share in self._shares(block)):
+        shares = self._shares(block)
+        if any(account.lacks(share) for account, share in shares):
             self.blocks[block.number] = block
-            for account, share in self._shares(block):
+            for account, share in shares:
                 account.expect(share)
 
     def note_posted(self, block: Block) -> None:
@@ -82,7 +83,6 @@ class Outbox:
             blocks.append(block)
         return blocks
 
-    def _shares(self, block: Block) -> Iterator[tuple[Account, Share]]:
-        return (
-            (self.accounts[each.rank], each) for each in block.shares if each.rank in self.accounts
-        )
+    def _shares(self, block: Block) -> list[tuple[Account, Share]]:
+        accounts = self.accounts
+        return [(accounts[each.rank], each) for each in block.shares if each.rank in accounts]

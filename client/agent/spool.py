@@ -9,8 +9,9 @@ import os
 import struct
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from rankwatch.client import job_folder
 from rankwatch.client.agent.ledger import Share
@@ -35,8 +36,8 @@ class Block:
     data: bytes = b""  # if no folder would take it
 
     @property
-    def shares(self) -> Iterator[Share]:
-        return map(Share._make, _SHARE.iter_unpack(self.packed_shares))
+    def shares(self) -> tuple[Share, ...]:
+        return _unpack_shares(self.packed_shares)
 
     @property
     def events(self) -> int:
@@ -54,6 +55,7 @@ class Spool:
         self._limit_bytes = limit_bytes
         self._used_bytes: Counter[str] = Counter()
         self._blocks = 0
+        self._newest: tuple[Block, bytes] | None = None  # it is nearly always the next one read
 
     @property
     def is_full(self) -> bool:
@@ -70,6 +72,7 @@ class Spool:
         for folder in (self._near, self._disk) if is_near else (self._disk,):
             block = Block(stream, number, len(data), packed, folder)
             if _write(_path_of(block), content):
+                self._newest = (block, data)
                 return self._count(block, 1)
         return self._count(Block(stream, number, len(data), packed, _IN_MEMORY, data), 1)
 
@@ -77,6 +80,9 @@ class Spool:
         """None if its file is gone or damaged."""
         if block.is_in_memory:
             return block.data
+        newest, self._newest = self._newest, None
+        if newest and newest[0] is block:
+            return newest[1]
         content = _read(_path_of(block))
         return content and content[1]
 
@@ -110,15 +116,24 @@ class Spool:
         return block
 
 
+@lru_cache(maxsize=4)  # each step of a block's way asks, but a backlog must stay packed
+def _unpack_shares(packed: bytes) -> tuple[Share, ...]:
+    return tuple(map(Share._make, _SHARE.iter_unpack(packed)))
+
+
 def _path_of(block: Block) -> str:
     return os.path.join(block.folder, f"{block.stream}_{block.number}{_SUFFIX}")
 
 
 def _write(path: str, content: bytes) -> bool:
     try:
-        with open(job_folder.create_file(path), "wb") as file:
-            job_folder.check_room(file.fileno(), len(content))
-            file.write(content)
+        descriptor = job_folder.create_file(path)
+        try:
+            job_folder.check_room(descriptor, len(content))
+            while content:
+                content = content[os.write(descriptor, content) :]
+        finally:
+            os.close(descriptor)
     except OSError:
         with contextlib.suppress(OSError):
             os.unlink(path)
