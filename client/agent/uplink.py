@@ -3,17 +3,15 @@
 import contextlib
 import http.client
 import json
-from urllib.parse import urlsplit
 
 from rankwatch.client import job_folder
 from rankwatch.client.agent.destination import Acknowledgement, DeliveryError, Failure
+from rankwatch.client.agent.http_line import HttpLine
 from rankwatch.client.settings import Settings
 from rankwatch.protocol.batch import Batch, encode_batch
 from rankwatch.protocol.endpoint import INGEST_PATH
 from rankwatch.protocol.ring import Word
 
-_TIMEOUT_S = 10.0
-_MAX_ANSWER_BYTES = 65536
 _FAILURES = {
     400: Failure.REFUSED,
     413: Failure.REFUSED,
@@ -31,15 +29,10 @@ class Uplink:
         self.action = f"report to the server at {settings.server}"
         self._folder = folder
         self._has_answered = False
-        url = urlsplit(settings.server)
-        connect = (
-            http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        )
-        self._connection = connect(url.netloc, timeout=_TIMEOUT_S)
-        self._path = url.path + INGEST_PATH
-        self._headers = {"Content-Type": "application/octet-stream"}
+        headers = {"Content-Type": "application/octet-stream"}
         if settings.token:
-            self._headers["Authorization"] = f"Bearer {settings.token}"
+            headers["Authorization"] = f"Bearer {settings.token}"
+        self._line = HttpLine(settings.server + INGEST_PATH, headers)
 
     @property
     def is_known_to_exist(self) -> bool:
@@ -47,18 +40,16 @@ class Uplink:
 
     def post(self, batch: Batch, events_before: int) -> Acknowledgement:
         try:
-            self._connection.request("POST", self._path, encode_batch(batch), self._headers)
-            response = self._connection.getresponse()
-            text = response.read(_MAX_ANSWER_BYTES)
+            status, text, retry_after = self._line.post(encode_batch(batch))
         except (OSError, http.client.HTTPException) as error:
-            self._connection.close()
+            self._line.close()
             cause = getattr(error, "strerror", None) or type(error).__name__
             absent = isinstance(error, ConnectionRefusedError)
             raise DeliveryError(cause, Failure.ABSENT if absent else Failure.UNCLEAR) from error
-        cause = f"HTTP {response.status}"
+        cause = f"HTTP {status}"
         with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
             answer = json.loads(text)
-            if response.status == 200:
+            if status == 200:
                 acknowledgement = Acknowledgement(
                     hang_after_s=float(answer["hang_after_s"]),
                     report_period_s=float(answer["report_period_s"]),
@@ -68,14 +59,13 @@ class Uplink:
                 self._vouch()
                 return acknowledgement
             cause += ": " + " ".join(str(answer["detail"]).split())[:200]
-        self._connection.close()
-        if response.status == 200:
+        self._line.close()
+        if status == 200:
             raise DeliveryError("it is not a rankwatch server", Failure.DENIED)
-        other = Failure.UNCLEAR if response.status >= 500 else Failure.DENIED
-        failure = _FAILURES.get(response.status, other)
+        other = Failure.UNCLEAR if status >= 500 else Failure.DENIED
+        failure = _FAILURES.get(status, other)
         if failure is Failure.BUSY:
             self._vouch()
-        retry_after = response.getheader("Retry-After", "")
         raise DeliveryError(cause, failure, float(retry_after) if retry_after.isdecimal() else 0.0)
 
     def _vouch(self) -> None:
