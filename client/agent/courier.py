@@ -55,6 +55,10 @@ class Courier:
     def has_delivered(self, stream: Stream) -> bool:
         return self.outbox(stream).is_empty and self._in_flight is not stream
 
+    def is_idle(self, streams: Sequence[Stream]) -> bool:
+        """Whether `work` has nothing to do before the next collection."""
+        return not self._unanswered_since_s and all(map(self.has_delivered, streams))
+
     @property
     def is_stuck(self) -> bool:
         """Whether a process that is leaving would wait for us in vain."""

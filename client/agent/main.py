@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import time
 from functools import partial
 
@@ -13,7 +12,9 @@ from rankwatch.client.agent.background import Background
 from rankwatch.client.agent.closing import Closing
 from rankwatch.client.agent.courier import Courier
 from rankwatch.client.agent.destination import Destination
+from rankwatch.client.agent.doorbell import Doorbell
 from rankwatch.client.agent.ranks import JoinedRank
+from rankwatch.client.agent.sleeper import Sleeper
 from rankwatch.client.agent.spool import Spool
 from rankwatch.client.agent.streams import Stream
 from rankwatch.client.agent.uplink import Uplink
@@ -45,14 +46,20 @@ class Agent:
         ]
         self._closing = Closing(self._couriers, partial(job_folder.post_notice, folder))
         self._streams: list[Stream] = []
+        self._doorbell = Doorbell(folder)
+        workers = (self._probes, *(courier.posts for courier in self._couriers))
+        self._sleeper = Sleeper(
+            {self._doorbell.descriptor: self._doorbell.answer}
+            | {each.ready_descriptor: each.deliver_results for each in workers}
+        )
         self._seen: set[str] = set()
         self._collected_s = 0.0
         self._idle_since_s = 0.0
 
     def run(self) -> None:
-        has_woken = True
+        has_woken = is_ending = True
         while True:
-            urgent = self._find_new_ranks()
+            urgent = (self._doorbell.take_news() or is_ending) and self._find_new_ranks()
             if urgent or self._until_report_s() <= 0 or self._ranks_need_reading():
                 self._collect()
                 has_woken = True
@@ -66,7 +73,8 @@ class Agent:
                 if is_done:
                     return
                 self._release_leaving_ranks()
-            has_woken = self._sleep()
+            is_quiet = not is_ending and all(each.is_idle(self._streams) for each in self._couriers)
+            has_woken = self._sleep(is_quiet=is_quiet)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -121,11 +129,12 @@ class Agent:
         return self._collected_s + period_s - time.monotonic()
 
     def _ranks_need_reading(self) -> bool:
-        return any(
-            rank.ring.is_filling or (rank.ring.words[Word.CLOSING] and number not in stream.closing)
-            for stream in self._streams
-            for number, rank in stream.ranks.items()
-        )
+        for stream in self._streams:
+            for number, rank in stream.ranks.items():
+                ring = rank.ring
+                if ring.is_filling or (ring.words[Word.CLOSING] and number not in stream.closing):
+                    return True
+        return False
 
     def _collect(self) -> None:
         self._collected_s = time.monotonic()
@@ -153,24 +162,23 @@ class Agent:
                 ):
                     stream.ranks[number].ring.words[Word.FLUSHED] = 1
 
-    def _sleep(self) -> bool:
-        """Sleep for a tick. Returns whether a result or an exit cut it short."""
-        alive = [
-            each for stream in self._streams for each in stream.processes() if not each.exited_us
-        ]
-        workers = (self._probes, *(courier.posts for courier in self._couriers))
-        backgrounds = {each.ready_descriptor: each for each in workers}
-        poller = select.poll()
-        for descriptor in (*backgrounds, *(process.exit_descriptor for process in alive)):
-            if descriptor is not None:
-                poller.register(descriptor, select.POLLIN)
-        sleep_s = max(0.0, min(_TICK_S, self._until_report_s()))
-        ready = {descriptor for descriptor, _ in poller.poll(sleep_s * 1000)}
-        suspects = [each for each in alive if each.exit_descriptor in (None, *ready)]
-        exits = [process.check_exit() for process in suspects]
-        for descriptor in ready & backgrounds.keys():
-            backgrounds[descriptor].deliver_results()
-        if any(exits):
+    def _sleep(self, *, is_quiet: bool) -> bool:
+        """Sleep for a tick or, if all is quiet, until there is something to do.
+
+        Returns whether a result, an arrival or an exit cut it short.
+        """
+        sleeper = self._sleeper
+        sleeper.watch(
+            [each for stream in self._streams for each in stream.processes() if not each.exited_us]
+        )
+        may_doze = is_quiet and sleeper.misses_nothing
+        report_at_s = time.monotonic() + self._until_report_s()
+        while True:  # a ring cannot wake us, so each tick has at least a glance at them
+            left_s = max(0.0, report_at_s - time.monotonic())
+            ready = sleeper.sleep(min(_TICK_S, left_s))
+            if ready or not may_doze or left_s <= _TICK_S or self._ranks_need_reading():
+                break
+        if sleeper.attend(ready):
             self._collected_s = 0.0
             for courier in self._couriers:
                 courier.hurry()
