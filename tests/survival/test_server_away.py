@@ -72,8 +72,9 @@ def test_retry_after_is_honoured_with_jitter_and_a_narrow_proxy_loses_nothing(se
 def test_a_new_database_whose_first_answer_is_lost_still_gets_the_facts(server, tmp_path):
     class Forgetful:  # stands for the old database
         def request(self, method, path, content):
-            receipt = {"attempt": 1, "hang_after_s": 2, "new_stream": False, "report_period_s": 0.2}
-            return httpx.Response(200, json=receipt)
+            receipt = {"attempt": 1, "new_stream": False, "report_period_s": 0.2}
+            # Patient, or the idle ranks' stacks would soon be new facts.
+            return httpx.Response(200, json=receipt | {"hang_after_s": 10})
 
     with Gate(Forgetful()) as gate, Training(tmp_path, gate.url) as job:
         job.do(1)
