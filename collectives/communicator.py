@@ -193,8 +193,9 @@ class Communicator:
         return self._run(Plan.send_recv, (array, dst, out, src), async_op, timeout)
 
     def barrier(self, timeout: float | None = None, *, async_op: bool = False) -> Handle | None:
-        """Wait until every member has called it. It uses no device, and waits for no handle.
+        """Wait until every member has called it. It uses no device.
 
+        Of earlier operations it waits only for barriers, and `timeout` counts from their end.
         Raises BarrierTimeout, whose `absent` lists ranks of the whole job. It may be tried again.
         """
         return self._group.barrier(async_op, self._seconds(timeout))

@@ -1,5 +1,6 @@
 """A communicator's barrier. It runs on the CPU, through the store, and so can name the absent."""
 
+import contextlib
 import functools
 import threading
 
@@ -26,12 +27,17 @@ class Meetings:
         self._unmet: tuple[Operation | None, BaseException] | None = None
         self._one_at_a_time = threading.Lock()
         self._worker: Worker | None = None
+        self._posted: dict[Pending, None] = {}
 
     @property
     def has_unmet(self) -> bool:
         return self._unmet is not None
 
     def meet(self, timeout_s: float) -> None:
+        # Ahead of a posted barrier, this one would pass as soon as the peers had posted theirs.
+        for earlier in list(self._posted):
+            with contextlib.suppress(CollectiveError):  # its handle raises that
+                earlier.wait(earlier.timeout_s)
         self._meet(self._begin(), timeout_s)
 
     def post(self, timeout_s: float, unfinished: dict[Pending, None]) -> Handle:
@@ -40,6 +46,7 @@ class Meetings:
         limit_s = timeout_s + _ANSWER_GRACE_S
         pending = Pending("barrier", self._reporter, operations, limit_s, unfinished)
         handle = Handle(pending, None, None)
+        self._posted[pending] = None
         self._worker = self._worker or Worker("barrier")
         self._worker.submit(functools.partial(self._meet_for, pending, operation, timeout_s))
         return handle
@@ -88,3 +95,5 @@ class Meetings:
             pending.settle(error)
         else:
             pending.settle()
+        finally:
+            del self._posted[pending]
