@@ -42,7 +42,10 @@ def _build_parser(chosen: str | None) -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(name, help=summary, description=description)
         if name == chosen:  # a command does not pay for the imports of the others
             suffix = "_" if keyword.iskeyword(name) else ""
-            module = importlib.import_module(f"rankwatch.cli.{name}{suffix}")
+            try:
+                module = importlib.import_module(f"rankwatch.cli.{name}{suffix}")
+            except ModuleNotFoundError as error:  # as after `pip install --no-deps`
+                raise UserError(f"{name} needs the package {error.name}; install it") from None
             module.add_arguments(subparser)
             subparser.set_defaults(execute=module.execute)
     return parser

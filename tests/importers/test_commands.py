@@ -19,7 +19,7 @@ import sys
 class Refuser:
     def find_spec(self, name, path=None, target=None):
         if name.partition(".")[0] not in {*sys.stdlib_module_names, "numpy", "rankwatch"}:
-            raise ModuleNotFoundError(name)
+            raise ModuleNotFoundError(name, name=name)
 
 sys.meta_path.insert(0, Refuser())
 from rankwatch.cli.main import main
@@ -35,6 +35,14 @@ def test_analyze_needs_only_numpy(tmp_path):
     assert done.stdout.startswith("night-run: hung (4 ranks)\n\nstall: Rank 2 stopped")
     assert "Read 4 Flight Recorder dumps" in done.stdout
     assert "notes.txt" in done.stdout
+
+
+@pytest.mark.parametrize("name", ["analyze", "import"])
+def test_a_missing_package_is_one_line_and_status_2(name: str) -> None:
+    command = [sys.executable, "-c", ONLY_NUMPY.replace('"numpy", ', ""), name, "."]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr == f"rankwatch: {name} needs the package numpy; install it\n"
 
 
 def test_no_verdict_is_one_line_and_status_2(tmp_path, capsys):
