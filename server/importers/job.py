@@ -66,6 +66,9 @@ class ImportedJob:
             "started_us": self.started_us,
             "updated_us": self.updated_us,
             "attempts": 1,
+            "imported": True,
+            "step": None,  # steps are counted by a server's rollups
+            "steps_per_s": None,
             "note": self.verdict.note,
             "dropped_events": sum(self.dropped.values()),
             "dropped_by_reason": self.dropped,

@@ -77,7 +77,8 @@ def test_an_imported_job_has_the_same_verdict_and_can_be_browsed(server, tmp_pat
     for health in (analysed, stored):
         for finding in health["findings"]:
             del finding["opened_us"]
-    fields = ["job", "status", "world_size", "note", "findings"]
+    assert analysed.keys() == stored.keys() | {"events", "files"}
+    fields = ["job", "status", "world_size", "imported", "note", "findings"]
     assert [stored[field] for field in fields] == [analysed[field] for field in fields]
     assert len(server.events(job)) == analysed["events"]
     assert wait_until(lambda: server.get(f"/api/v1/jobs/{job}/timeline")["spans"])
