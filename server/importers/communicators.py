@@ -179,10 +179,14 @@ class _Job:
         stamped_s = max(0, comm.ready_us - at_us) / 1e6 * self._log.has_stamps
         total_ns = round(comm.seconds.get("total", stamped_s) * 1e9)
         facts.append(Connection(rank, group, "create_group", "completed", at_us, total_ns))
+        # The log gives only the parts' lengths, in the order in which they ran.
+        parts = [name for name in comm.seconds if name != "total"]
         for phase, names in _PHASES.items():
             if names[0] in comm.seconds:
+                before_s = sum(comm.seconds[name] for name in parts[: parts.index(names[0])])
+                started_us = at_us + round(before_s * 1e6)
                 duration_ns = round(sum(comm.seconds.get(name, 0) for name in names) * 1e9)
-                facts.append(Connection(rank, group, phase, "completed", at_us, duration_ns))
+                facts.append(Connection(rank, group, phase, "completed", started_us, duration_ns))
 
     def _add_notes(self) -> None:
         log, account = self._log, self.account

@@ -89,6 +89,10 @@ def test_an_imported_job_has_the_same_verdict_and_can_be_browsed(server, tmp_pat
             ("create_group", 1250, "node1"),
             ("load_kernels", 500, "node1"),
         }
+        starts_us = {each["phase"]: each["started_us"] for each in connections}
+        parts = ["load_kernels", "bootstrap", "topology", "transports"]
+        after_us = [starts_us[part] - starts_us["create_group"] for part in parts]
+        assert after_us == [0, 510_000, 920_000, 1_040_000]
 
 
 def test_one_archive_can_be_the_whole_body(server):
