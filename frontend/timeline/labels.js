@@ -14,6 +14,7 @@ const MIN_LABELLED_ROW_PX = 18;
 const MAX_CULPRITS = 64;
 const MAX_FLAGS = 24;
 const STEP_LABEL_PX = 76;
+const MIN_STEP_GAP = 0.8; // of a label's room, so that a little jitter drops no label
 const CHARACTER_PX = 7;
 const MIN_WRITTEN_ROW_PX = 26;
 
@@ -149,10 +150,15 @@ export function lane({ timeline, stretch, rowPx, rowCount }, xOf, pixelUs) {
   // Chosen by number where they can be, so that labels stay on their steps as the window moves.
   const every = [1, 2, 5, 10, 20, 50, 100].find((count) => count * stepPx >= STEP_LABEL_PX) ?? 200;
   const consecutive = steps.length < 2 || steps[1].step === steps[0].step + 1;
-  const named = steps.filter(
-    ({ step, at_us }, at) =>
-      (consecutive ? step : at) % every === 0 && stretch.endUs - at_us > STEP_LABEL_PX * pixelUs,
-  );
+  const labelUs = STEP_LABEL_PX * pixelUs;
+  /** @type {typeof steps} */
+  const named = [];
+  for (const [at, one] of steps.entries()) {
+    // The mean distance is not enough: around a pause, steps lie far closer than that.
+    const clear = one.at_us - (named.at(-1)?.at_us ?? -Infinity) >= MIN_STEP_GAP * labelUs;
+    const chosen = (consecutive ? one.step : at) % every === 0;
+    if (chosen && clear && stretch.endUs - one.at_us > labelUs) named.push(one);
+  }
   const bottom = stepPx >= 40 ? rowCount - 0.5 : above(1);
   const ticks = {
     name: "step",
