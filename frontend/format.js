@@ -81,11 +81,12 @@ export function formatClock(epochUs, decimals = 0) {
   return decimals ? `${clock}.${fraction.slice(0, decimals)}` : clock;
 }
 
-/** The time of day, with the date unless it is today. @param {number} epochUs */
+/** The time of day, with the date and the year unless they are today's. @param {number} epochUs */
 export function formatMoment(epochUs) {
   const date = new Date(epochUs / 1000);
   if (date.toDateString() === new Date().toDateString()) return formatClock(epochUs);
-  const day = date.toLocaleDateString("en-US", { month: "short", day: "numeric" });
+  const year = date.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
+  const day = date.toLocaleDateString("en-US", { year, month: "short", day: "numeric" });
   return `${day}, ${formatClock(epochUs)}`;
 }
 

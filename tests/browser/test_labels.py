@@ -23,3 +23,14 @@ def test_steps_that_crowd_around_a_pause_get_one_label(page: Page, server: Serve
         pixels,
     )
     assert labels == ["step 2", "step 12"]
+
+
+def test_a_moment_of_another_year_says_which(page: Page, server: ServerProcess) -> None:
+    page.goto(server.url)
+    text = page.evaluate(
+        """async () => {
+            const { formatMoment } = await import("/static/format.js");
+            return formatMoment(new Date(2023, 3, 28, 23, 51, 39) * 1000);
+        }"""
+    )
+    assert text == "Apr 28, 2023, 23:51:39"
