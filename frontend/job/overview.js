@@ -22,11 +22,14 @@ const PLAIN_VERDICTS = {
 };
 
 /** @param {{health: Health}} props */
-function PlainVerdict({ health: { status, findings, note } }) {
+function PlainVerdict({ health: { status, findings, note, imported } }) {
   const { tone, sign } = STATUSES[status];
+  // No kind of file can rule out every fault; the note says what these cannot show.
+  const verdict =
+    imported && status === "healthy" ? "These files show no fault." : PLAIN_VERDICTS[status];
   return html`<article class="card verdict plain ${tone}">
     ${icon(status === "healthy" ? "check" : sign)}
-    <div><h2>${PLAIN_VERDICTS[status]}</h2><p class="muted">${note}</p></div>
+    <div><h2>${verdict}</h2><p class="muted">${note}</p></div>
     ${
       findings.length > 0 &&
       html`<a class="last unbroken" href=${changedUrl({ view: "findings" })}>

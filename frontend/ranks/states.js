@@ -11,7 +11,7 @@ export const STATES = {
   culprit: { colour: "--bad", label: "culprit", shape: "cross" },
   failed: { colour: "--op-violet", label: "failed", shape: "cross" },
   silent: { colour: "--text", label: "silent", shape: "hollow" },
-  unknown: { colour: "--idle", label: "not heard from", shape: "hollow" },
+  unknown: { colour: "--idle", label: "unknown", shape: "hollow" },
   waiting: { colour: "--waiting", label: "waiting" },
   starting: { colour: "--running", label: "starting", shape: "hollow" },
   running: { colour: "--running", label: "running" },

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from rankwatch.protocol.facts import Ending
 from tests.browser import chart
 from tests.browser.proxy import proxied
+from tests.importers.files import one_of_each
 from tests.support.batches import Host, event, monotonic_us, pulse
 from tests.support.server import ServerProcess, wait_until
 
@@ -100,6 +101,17 @@ def test_dropped_files_become_a_job(page, provoked, server):
         expect(page.locator("[aria-current=page]")).to_have_attribute("aria-keyshortcuts", view)
         expect(page.locator(".skeleton")).to_have_count(0)
         expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_healthy_files_claim_no_more_than_they_show(page, server):
+    files = [("files", (name, text)) for name, text in one_of_each()["trace"].items()]
+    answer = server.request("POST", "/api/v1/imports", params={"job": "traced"}, files=files)
+    assert answer.json()["status"] == "healthy"
+    page.goto(f"{server.url}/jobs/traced")
+    expect(page.locator(".verdict h2")).to_have_text("These files show no fault.")
+    page.keyboard.press("3")
+    expect(page.get_by_role("cell", name="unknown", exact=True).first).to_be_visible()
+    expect(page.get_by_text("not heard from")).to_have_count(0)
 
 
 def test_below_a_sub_path_a_page_waits_for_its_job_and_follows_a_restart(page, provoked, server):
