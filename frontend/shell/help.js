@@ -5,12 +5,12 @@ import { formatBytes, formatDuration } from "../format.js";
 import { Facts, html, Progress } from "../ui.js";
 import { Dialog } from "./dialog.js";
 
-const ANYWHERE = [
+const GENERAL = [
   ["1 – 6", "A job's views"],
   ["g", "All jobs"],
-  ["/", "Search"],
-  ["c", "Copy the report"],
-  ["[ ]", "Previous and next rank"],
+  ["/", "Search the jobs or the ranks"],
+  ["c", "Copy the report in view"],
+  ["[ ]", "From a rank's page to its neighbours"],
   ["t", "Light or dark"],
 ];
 const ON_THE_TIMELINE = [
@@ -47,7 +47,7 @@ export function Help({ onClose }) {
     location.reload();
   }
   return html`<${Dialog} title="Keys and settings" onClose=${onClose}>
-    <div class="halves">${keyList("Anywhere", ANYWHERE)}${keyList("On the timeline", ON_THE_TIMELINE)}</div>
+    <div class="halves">${keyList("General", GENERAL)}${keyList("On the timeline", ON_THE_TIMELINE)}</div>
     <section>
       <h3>This server</h3>
       <${Progress} data=${server} failure=${failure} what="its settings" />
