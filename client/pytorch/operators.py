@@ -151,7 +151,7 @@ class Operator:
             reduction = self._codes.reductions.get(kind, Reduction.OTHER)
         dtype = self._codes.dtypes.get(first.dtype, Dtype.OTHER)
         dimensions = (shape + _NO_DIMENSIONS)[:MAX_SHAPE_DIMENSIONS]
-        codes = map(int, (self.op, dtype, reduction))  # an enum is slow to pack and compare
+        codes = int(self.op), int(dtype), int(reduction)  # an enum is slow to pack and compare
         return Call(elements, size_bytes, peer, tag, *codes, len(shape), *dimensions)
 
     def gpu_of(self, args: Sequence[Any]) -> int | None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -49,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     if args.job is None and args.attempt is not None:
         raise UserError("--attempt needs a JOB")
+    if args.hung_for and not args.watch and "RANKWATCH_HUNG_FOR" not in os.environ:
+        print("rankwatch: ignoring --hung-for: it needs --watch", file=sys.stderr)
     try:
         if args.watch:
             return _watch(args)

@@ -95,62 +95,7 @@ def test_the_background_builder_ends_with_a_tested_library(node, monkeypatch):
     for needed_bytes, is_built in ((1 << 60, False), (0, True)):
         monkeypatch.setattr(builder, "NEEDED_MEMORY_BYTES", needed_bytes)
         builder.build_in_background()
-", str(folder / "compiler"))
-        monkeypatch.setenv("RANKWATCH_HOOK", "auto")
-        self.build = this_build()
-
-    @property
-    def compilations(self):
-        starts = self._folder / "starts"
-        return starts.read_text().count("started") if starts.exists() else 0
-
-    def compiles_by(self, action):
-        (self._folder / "compiler").write_text(COMPILER.format(folder=self._folder, action=action))
-        (self._folder / "compiler").chmod(0o755)
-
-    def has_a_copy(self):
-        shutil.copytree(self.real.folder, self.build.folder)
-
-    def run(self, *flags):
-        """The hooks of a job, and its warnings, once it and all that it started have ended."""
-        name = unique_name("build")
-        command = watched(self._server.url, name, scenario("short"), *flags)
-        job = run_watched(self._server, name, self._folder, command)
-        assert len(self._server.events(name)) == 2 * 20
-        return self.hooks_of(name), warnings_of(job)
-
-    def hooks_of(self, name):
-        return self._server.get(f"/api/v1/jobs/{name}/hosts")["hooks"]
-
-
-@pytest.fixture
-def node(server, tmp_path, monkeypatch):
-    return Node(server, tmp_path, monkeypatch)
-
-
-def test_one_process_builds_it_for_the_next_run_and_the_job_does_not_wait(node, server, tmp_path):
-    if builder.free_memory_bytes() < builder.NEEDED_MEMORY_BYTES:
-        pytest.skip("with so little memory, nothing is built in the background")
-    node.compiles_by(f'until [ -e {tmp_path}/go ]; do sleep 0.1; done; cp {node.real.library} "$2"')
-    name = unique_name("first")
-    with Job(tmp_path, watched(server.url, name, scenario("short", ranks=4))) as job:
-        assert job.wait() == 0, job.output
-        wait_for_status(server, name)
-        assert (node.hooks_of(name), warnings_of(job)) == ({"python": 4}, [])
-        wait_until(lambda: node.compilations)
-        [process] = [each for each in job.processes() if "rankwatch-builder" in each.cmdline()]
-        assert os.sched_getscheduler(process.pid) == os.SCHED_IDLE or process.nice() == 19
-        process.kill()  # as a scheduler may, when the job is over
-    node.compiles_by(f'cp {node.real.library} "$2"')
-    # The other tests' load would starve a builder that takes only idle time.
-    builder.build_now(node.build)
-    assert (node.run(), node.compilations) == (({"native": 2}, []), 2)
-
-
-def test_the_background_builder_ends_with_a_tested_library(node, monkeypatch):
-    node.compiles_by(f'cp {node.real.library} "$2"')
-    program = (
-XX        assert builder.is_built(node.build) == is_built
+        assert builder.is_built(node.build) == is_built
     assert sorted(each.name for each in node.build.folder.iterdir()) == [
         "rankwatch_hook.so",
         "sha256",

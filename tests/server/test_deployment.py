@@ -12,7 +12,9 @@ from rankwatch.cli.main import main
 from rankwatch.cli.remote import RemoteError, job_path, open_response, request_json
 from rankwatch.protocol.batch import encode_batch
 from rankwatch.protocol.endpoint import INGEST_PATH
+from tests.client.programs import run_watched, scenario, warnings_of
 from tests.support.batches import Host, event
+from tests.support.jobs import watched
 from tests.support.ports import free_port
 from tests.support.server import ServerProcess, wait_until
 
@@ -75,6 +77,18 @@ def test_tls_serves_with_and_without_the_sub_path(secure, trusted, capsys, sub_p
     assert secure.url.startswith("https://")
     report_and_read(secure.url + sub_path, f"tls{sub_path}", capsys)
     assert secure.request("GET", "/rankwatch").headers["Location"] == "/rankwatch/"
+
+
+def test_an_agent_reports_over_tls_with_an_authority_named_from_the_jobs_folder(secure, tmp_path):
+    (tmp_path / "authority.pem").write_bytes(secure.db.with_name("cert.pem").read_bytes())
+    command = watched(secure.url, "over-tls", scenario("short", ranks=1), "--token", "s3cret")
+    job = run_watched(secure, "over-tls", tmp_path, command, {"SSL_CERT_FILE": "authority.pem"})
+    assert (len(secure.events("over-tls")), warnings_of(job)) == (20, [])
+
+
+def test_hung_for_without_watch_is_not_ignored_in_silence(server, capsys):
+    assert main(["status", "--server", server.url, "--hung-for", "300"]) == 0
+    assert "it needs --watch" in capsys.readouterr().err
 
 
 def test_a_mistake_about_tls_is_named(secure, server, capsys):
