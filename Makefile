@@ -4,6 +4,7 @@ PYTHON ?= python3
 TORCH_INDEX ?=
 ARGS ?=
 BIN := .venv/bin
+NATIVE := client/pytorch/native/source
 
 .PHONY: demo test lint
 
@@ -17,6 +18,7 @@ test: .venv/.installed-dev
 lint: .venv/.installed-dev node_modules/.package-lock.json
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)/*.h $(NATIVE)/*.cpp tests/native/*.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	node_modules/.bin/tsc

@@ -1,94 +1,218 @@
 """What watching adds to a PyTorch job, beside torch.profiler and TORCH_DISTRIBUTED_DEBUG=DETAIL.
 
-    python benchmarks/hook.py [--rounds 5]
+    python benchmarks/hook.py [--launches 5] [--rounds 12] [all_reduce] [ddp] [fsdp2]
 
-One rank on Gloo, so that no peer's delay hides the cost. The ways take turns, each in a process of
-its own. Figures are wall time: the median of the rounds, and their range.
+Each way is a Gloo job of its own, and they take short turns in random order. A turn is compared
+with the bare job's in the same round. A second bare job shows the noise. A watched job's agent runs
+during its turns only, and its recording must hold every call with its site, or the run fails.
 """
 
 import argparse
 import contextlib
-import json
+import multiprocessing
 import os
+import random
 import statistics
-import subprocess
-import sys
+import tempfile
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from multiprocessing.connection import Connection
+from pathlib import Path
 
-from rankwatch.demo.serving import plain_environment, run_server
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-WAYS = ("bare", "rankwatch", "torch.profiler", "DETAIL")
+import rankwatch
+from rankwatch.client import session
+from rankwatch.client.pytorch.native.build import Build
+from rankwatch.client.pytorch.native.builder import build_now
+from rankwatch.demo.processes import agents_under
+from rankwatch.protocol import recording
+from rankwatch.protocol.blocks import decode_block
+from rankwatch.protocol.facts import Process
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, State
+
+HOOKS = {"native hook": "native", "Python hook": "python"}
+WAYS = ("bare", "bare again", *HOOKS, "torch.profiler", "DETAIL")
+WORKLOADS = {"all_reduce": (1, 2000), "ddp": (2, 3), "fsdp2": (2, 3)}  # ranks; calls in a turn
+CLOCKS = {"thread's CPU": time.thread_time, "wall": time.perf_counter}
+
+Turn = dict[str, float]  # microseconds a call, by clock
 
 
-def median_us(action: Callable[[], object], calls: int) -> float:
-    times_us = []
-    for _ in range(calls):
-        began_s = time.perf_counter()
-        action()
-        times_us.append((time.perf_counter() - began_s) * 1e6)
-    return statistics.median(times_us)
-
-
-def be_the_rank(way: str) -> NoReturn:
-    import torch
-    import torch.distributed as dist
-
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    layers = [torch.nn.Linear(1024, 1024) for _ in range(8)]
+def prepare(workload: str) -> Callable[[], object]:
+    if workload == "all_reduce":
+        small = torch.zeros(16)
+        return lambda: dist.all_reduce(small)
+    torch.manual_seed(0)
+    layers = [torch.nn.TransformerEncoderLayer(256, 4, 1024, 0, batch_first=True) for _ in range(4)]
     model: torch.nn.Module = torch.nn.Sequential(*layers)
+    if workload == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    else:
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        for part in (*layers, model):
+            fully_shard(part, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-    inputs, small = torch.randn(128, 1024), torch.zeros(16)
+    inputs = torch.randn(4, 64, 256)
 
     def step() -> None:
         optimizer.zero_grad()
         model(inputs).square().mean().backward()
         optimizer.step()
 
-    with torch.profiler.profile() if way == "torch.profiler" else contextlib.nullcontext():
-        all_reduce_us = median_us(lambda: dist.all_reduce(small), 5000)
-        times_us = {"all_reduce": all_reduce_us}
-        if way != "DETAIL":  # under it, torch 2.13 crashes in DDP's constructor
-            model = torch.nn.parallel.DistributedDataParallel(model)
-            times_us["DDP step"] = median_us(step, 40)
-        print(json.dumps(times_us))
-    sys.stdout.flush()
+    return step
+
+
+def be_rank(way: str, workload: str, rank: int, folder: Path, line: Connection) -> None:
+    log = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 2)
+    if way in HOOKS:
+        settings = {"HOOK": HOOKS[way], "RECORD": folder, "RING_DIR": folder, "PY_SPY": "off"}
+        os.environ.update({f"RANKWATCH_{name}": str(value) for name, value in settings.items()})
+        rankwatch.init(job="benchmark")
+    if way == "DETAIL":
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+    ranks, calls = WORKLOADS[workload]
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    action = prepare(workload)
+    while line.recv():
+        with torch.profiler.profile() if way == "torch.profiler" else contextlib.nullcontext():
+            action()  # to fill the caches, and bring the ranks into step
+            began_s = {name: clock() for name, clock in CLOCKS.items()}
+            for _ in range(calls):
+                action()
+            turn = {name: (clock() - began_s[name]) / calls * 1e6 for name, clock in CLOCKS.items()}
+        line.send(turn)
+    line.send(session.current.recorder.communications if session.current else 0)
+    session.close()
     os._exit(0)  # the teardown is not what is measured
 
 
-def measure(way: str, server: str) -> dict[str, float]:
-    command, environment = [sys.executable, __file__, "--as", way], plain_environment()
-    environment["GLOO_SOCKET_IFNAME"] = "lo"
-    if way == "rankwatch":
-        command = [sys.executable, "-m", "rankwatch", "run", "--server", server, "--", *command]
-    if way == "DETAIL":
-        environment["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if ended.returncode:
-        raise SystemExit(f"{way} ended with status {ended.returncode}\n{ended.stderr}")
-    return json.loads(ended.stdout.splitlines()[-1])
+class Job:
+    def __init__(self, way: str, workload: str, folder: Path) -> None:
+        self.way = way
+        self._folder = folder
+        self._lines: list[Connection] = []
+        self._ranks = []
+        self._agents: list[psutil.Process] = []
+        folder.mkdir()
+        for rank in range(WORKLOADS[workload][0]):
+            ours, theirs = multiprocessing.Pipe()
+            arguments = (way, workload, rank, folder, theirs)
+            process = multiprocessing.get_context("fork").Process(target=be_rank, args=arguments)
+            process.start()
+            theirs.close()
+            self._lines.append(ours)
+            self._ranks.append(process)
+
+    def _ask(self, go_on: bool) -> list:
+        for agent in self._agents:
+            agent.resume()
+        for line in self._lines:
+            line.send(go_on)
+        return [line.recv() for line in self._lines]
+
+    def warm_up(self) -> bool:
+        """False if PyTorch itself cannot run this way."""
+        try:
+            self._ask(True)
+        except (EOFError, OSError):
+            if self.way != "DETAIL":
+                raise SystemExit((self._folder / "output").read_text()) from None
+            return False
+        while self.way in HOOKS and not list(self._folder.glob(f"*{recording.SUFFIX}")):
+            time.sleep(0.05)
+        self._agents = [psutil.Process(pid) for pid in agents_under(self._folder)]
+        self.take_turn()
+        return True
+
+    def take_turn(self) -> Turn:
+        turn: Turn = self._ask(True)[0]
+        for agent in self._agents:
+            agent.suspend()
+        return turn
+
+    def finish(self) -> None:
+        issued = sum(self._ask(False))
+        for process in self._ranks:
+            process.join()
+        while agents_under(self._folder):
+            time.sleep(0.05)
+        if self.way in HOOKS:
+            check_recording(self._folder, HOOKS[self.way], issued)
+
+    def kill(self) -> None:
+        for process in (*self._ranks, *self._agents):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def check_recording(folder: Path, hook: str, issued: int) -> None:
+    parts = map(recording.open_part, folder.glob(f"*{recording.SUFFIX}"))
+    hooks, whole = set(), 0
+    for batch in recording.replay(recording.join_parts(parts)):
+        hooks |= {each.hook for each in batch.facts if isinstance(each, Process)} - {"none"}
+        for events in (decode_block(block) for _, block in batch.blocks):
+            is_whole = (events["state"] == State.COMPLETED) & (events["site"] != 0)
+            whole += int((is_whole & (events["op"] < FIRST_LIFECYCLE)).sum())
+    if hooks != {hook} or not 0 < whole == issued:
+        raise SystemExit(f"{hooks} recorded {whole} of {issued} calls whole, for {hook}")
+
+
+def launch(workload: str, rounds: int) -> dict[str, list[Turn]]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
+        jobs = []
+        for way in random.sample(WAYS, len(WAYS)):
+            job = Job(way, workload, Path(folder, f"job-{WAYS.index(way)}"))
+            cleanup.callback(job.kill)
+            if job.warm_up():
+                jobs.append(job)
+        turns: dict[str, list[Turn]] = {job.way: [] for job in jobs}
+        for _ in range(rounds):
+            for job in random.sample(jobs, len(jobs)):
+                turns[job.way].append(job.take_turn())
+        for job in jobs:
+            job.finish()
+    return turns
+
+
+def report(workload: str, clock: str, launches: list[dict[str, list[Turn]]]) -> None:
+    print(f"{workload}, {clock} time: median; times the bare call (range of the launches' medians)")
+    for way in WAYS:
+        if any(way not in each for each in launches):
+            print(f"  {way:16}PyTorch crashes")
+            continue
+        time_us = statistics.median(turn[clock] for each in launches for turn in each[way])
+        ratios = [
+            [ours[clock] / bare[clock] for ours, bare in zip(each[way], each["bare"], strict=True)]
+            for each in launches
+        ]
+        medians = [statistics.median(each) for each in ratios]
+        ratio = statistics.median(ratio for each in ratios for ratio in each)
+        print(f"  {way:16}{time_us:11,.1f} us  {ratio:.3f} ({min(medians):.3f}-{max(medians):.3f})")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--as", dest="way", help=argparse.SUPPRESS)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--launches", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=12)
     args = parser.parse_args()
-    if args.way:
-        be_the_rank(args.way)
-    with run_server() as server:
-        rounds = [{way: measure(way, server.url) for way in WAYS} for _ in range(args.rounds)]
-    for what in rounds[0]["bare"]:
-        bare_us = statistics.median(each["bare"][what] for each in rounds)
-        for way in (each for each in WAYS if what in rounds[0][each]):
-            times_us = [each[way][what] for each in rounds]
-            middle_us = statistics.median(times_us)
-            print(
-                f"{what:12}{way:16}{middle_us:9,.0f} us ({min(times_us):,.0f} to "
-                f"{max(times_us):,.0f}), {middle_us / bare_us:.3f} times"
-            )
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+    for name in ("RANKWATCH_SERVER", "TORCH_DISTRIBUTED_DEBUG"):
+        os.environ.pop(name, None)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    build_now(Build(os.path.dirname(torch.__file__)))
+    for workload in args.workloads or WORKLOADS:
+        launches = [launch(workload, args.rounds) for _ in range(args.launches)]
+        for clock in CLOCKS if workload == "all_reduce" else ["wall"]:
+            report(workload, clock, launches)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,6 @@ class Lane:
     flags: int = 0
     entered: int = 0
     finished: int = 0
-    has_future: dict[int, bool] = field(default_factory=dict)  # by op, as its hook has learnt
 
 
 @dataclass(slots=True)

@@ -36,6 +36,7 @@ class PythonObserver:
 
     def forget(self, group: RecordedGroup) -> None:
         self._launches.forget(group.fact.id)
+        self.works.forget(group.fact.id)
 
     def enter(
         self, operator: Operator, args: tuple[Any, ...], caller: FrameType | None

@@ -7,6 +7,7 @@ they take the GIL on Gloo's threads, and crash a process that exits with work in
 import functools
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import monotonic_ns
@@ -54,7 +55,11 @@ class Works:
         self._held: dict[int, Tracked] = {}
         self._latest_of_thread: dict[int, Tracked] = {}
         self._opaque_of_lane: dict[int, Operation] = {}
+        self._has_future: defaultdict[int, dict[int, bool]] = defaultdict(dict)  # by group and op
         self._poller_is_idle = True
+
+    def forget(self, group: int) -> None:
+        self._has_future.pop(group, None)
 
     def track(
         self,
@@ -115,8 +120,7 @@ class Works:
 
     def _can_poll(self, work: Any, operation: Operation) -> bool:
         """Gloo's send, receive and reduce-scatter have no future, and never look completed."""
-        assert operation.lane is not None
-        kinds, op = operation.lane.has_future, operation.call.op
+        kinds, op = self._has_future[operation.group], operation.call.op
         known = kinds.get(op)
         if known is None:
             try:

@@ -20,7 +20,8 @@ static OperationPtr pass_on(OperationPtr operation) {
   return std::exchange(waiting, std::move(operation));
 }
 
-static void work(Recorder& recorder, Trace& trace, const LinePtr& line, std::shared_ptr<Group> shared, int thread, int count) {
+static void work(Recorder& recorder, Trace& trace, const LinePtr& line,
+                 std::shared_ptr<Group> shared, int thread, int count) {
   auto own = new_group(recorder, 1000 * (thread + 1));
   for (int number = 0; number < count; ++number) {
     Record call{};
@@ -33,7 +34,8 @@ static void work(Recorder& recorder, Trace& trace, const LinePtr& line, std::sha
     if (!call.flags) {
       if (OperationPtr other = pass_on(operation)) recorder.finish(*other, {State::COMPLETED});
       recorder.set_flags(*operation, Flag::HANDLE, Flag::WAITING);
-      if (number % 5 == 2) recorder.finish(*operation, {State::FAILED, "it \"timed out\"\n\xff", 0, Flag::REFUSED});
+      if (number % 5 == 2)
+        recorder.finish(*operation, {State::FAILED, "it \"timed out\"\n\xff", 0, Flag::REFUSED});
     } else if (TaskPtr task = trace.begin(line, operation)) {
       if (number % 2) trace.set_probe(*task, [] { return Outcome{State::COMPLETED}; });
       trace.mark(*task, task->gate);
@@ -52,17 +54,20 @@ int main(int, char** arguments) {
   static auto* recorder = new Recorder(0, arguments[1], arguments[2]);
   Ring& ring = recorder->ring;
   uint64_t offset = HEADER_BYTES;
-  for (auto [table, word, size] : {std::tuple(Table::LANES, Word::LANE_SLOTS, sizeof(LaneRow)),
-                                   std::tuple(Table::BACKLOG, Word::BACKLOG_SLOTS, sizeof(BacklogRow)),
-                                   std::tuple(Table::OPEN, Word::OPEN_SLOTS, sizeof(Record))}) {
-    for (uint64_t row = 0; row < ring.word(word); ++row, offset += size) ring.give_back(table, offset);
+  for (auto [table, word, size] :
+       {std::tuple(Table::LANES, Word::LANE_SLOTS, sizeof(LaneRow)),
+        std::tuple(Table::BACKLOG, Word::BACKLOG_SLOTS, sizeof(BacklogRow)),
+        std::tuple(Table::OPEN, Word::OPEN_SLOTS, sizeof(Record))}) {
+    for (uint64_t row = 0; row < ring.word(word); ++row, offset += size)
+      ring.give_back(table, offset);
   }
   static auto* trace = new Trace(*recorder, Driver{"", ""});
   LinePtr line = trace->line(0, [] { return nullptr; });
   auto shared = new_group(*recorder, 1);
   std::vector<std::thread> threads;
   for (int thread = 0; thread < std::atoi(arguments[3]); ++thread) {
-    threads.emplace_back([=] { work(*recorder, *trace, line, shared, thread, std::atoi(arguments[4])); });
+    threads.emplace_back(
+        [=] { work(*recorder, *trace, line, shared, thread, std::atoi(arguments[4])); });
   }
   for (auto& thread : threads) thread.join();
   recorder->finish(*pass_on(nullptr), {State::COMPLETED});

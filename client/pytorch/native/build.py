@@ -4,6 +4,7 @@ A rank only ever loads a finished build, or starts `builder.py` and goes on with
 """
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import importlib.machinery
@@ -25,6 +26,7 @@ from rankwatch.client.pytorch.native import layout
 SOURCE = Path(__file__).with_name("source")
 _MODULE = "rankwatch_hook"
 _RETRY_AFTER_S = 24 * 3600  # a failure may have been a full disk
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as on some mounts of Lustre
 _COMPILERS = ("c++", "g++", "clang++")
 
 
@@ -90,9 +92,10 @@ class Build:
         descriptor = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o644)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError:
-            os.close(descriptor)
-            raise
+        except OSError as error:
+            if not (wait and error.errno in _NO_LOCKS):  # one builder that was asked for needs none
+                os.close(descriptor)
+                raise
         return descriptor
 
     def start_in_background(self) -> None:

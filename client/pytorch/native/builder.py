@@ -98,10 +98,11 @@ def _build(build: Build) -> None:
         for path in (library, checksum):
             path.chmod(0o644)  # an image may be built as one user and run as another
         command = python_command(sys.executable, "rankwatch.client.pytorch.native.selftest:main")
-        settings = {"RANKWATCH_CACHE_DIR": name, "RANKWATCH_RING_DIR": name, "TMPDIR": name}
+        settings = {"RANKWATCH_CACHE_DIR": name}
         _run(build, "it failed its self-test", [*command, str(build.torch_folder)], settings)
-        library.rename(build.library)
-        checksum.rename(build.checksum)
+        if not is_built(build):  # by another host; over NFS, to replace it would kill its users
+            library.rename(build.library)
+            checksum.rename(build.checksum)
         build.failure.unlink(missing_ok=True)
 
 
@@ -113,7 +114,7 @@ def _run(build: Build, trouble: str, command: list[str], settings: dict[str, str
         done = subprocess.run(
             command,
             env=environ | settings | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
-            cwd=settings["TMPDIR"],
+            cwd=build.folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -5,6 +5,7 @@ import fcntl
 import importlib
 import json
 import os
+import shutil
 import sys
 import time
 import traceback
@@ -13,6 +14,7 @@ from typing import Any
 
 import rankwatch
 from rankwatch.client import job_folder, session
+from rankwatch.client.pytorch.native.build import cache_folder
 from rankwatch.client.pytorch.native.layout import STREAM_FUNCTION
 from rankwatch.client.pytorch.native.observer import TORCH_GPU_LIBRARY
 from rankwatch.client.ring_writer import RingWriter
@@ -47,7 +49,7 @@ _COMPARED_FLAGS = 0xFF & ~(Flag.WAITING | Flag.HANDLE)
 
 def main() -> None:
     torch_folder = Path(sys.argv[-1])
-    sys.path.append(str(torch_folder.parent))
+    sys.path.insert(0, str(torch_folder.parent))
     torch = importlib.import_module("torch")
     if torch.version.cuda:
         getattr(ctypes.CDLL(TORCH_GPU_LIBRARY), STREAM_FUNCTION)
@@ -57,7 +59,7 @@ def main() -> None:
 
 
 def _in_a_child(torch: Any, hook: str) -> dict[str, Any]:
-    result = Path(f"{hook}.json")
+    result = cache_folder() / f"{hook}.json"
     if (child := os.fork()) == 0:
         try:
             result.write_text(json.dumps(_record_the_job(torch, hook)))
@@ -74,11 +76,18 @@ def _in_a_child(torch: Any, hook: str) -> dict[str, Any]:
 def _record_the_job(torch: Any, hook: str) -> dict[str, Any]:
     # Any value will do for the agent's Python, since we stand in the agent's place.
     os.environ.update(RANKWATCH_HOOK=hook, RANKWATCH_STRICT="1", RANKWATCH_PYTHON=sys.executable)
-    rankwatch.init(job=hook)
+    rankwatch.init(job=f"self-test-{os.getpid()}")
     assert session.settings is not None
     folder = job_folder.folders_of(session.settings)[0]
     os.mkdir(folder, 0o700)
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+    try:
+        return _run_the_job(torch, hook)
+    finally:
+        shutil.rmtree(folder)
+
+
+def _run_the_job(torch: Any, hook: str) -> dict[str, Any]:
     names: dict[str, Any] = {}
     exec(compile(_JOB, "job.py", "exec"), names)  # a file of ours would be nobody's call site
     names["job"](torch, torch.distributed)

@@ -30,10 +30,13 @@ struct Operator {
   Position data, splits, received_splits, sized_per_rank, reduction, peer, tag, is_async;
   std::shared_ptr<Codes> codes;
 
-  bool is_synchronous(Arguments arguments) const { return is_async && !arguments.at(*is_async).toBool(); }
+  bool is_synchronous(Arguments arguments) const {
+    return is_async && !arguments.at(*is_async).toBool();
+  }
 
   // Fills in the call, with its root or peer as a global rank. Returns the device of its data.
-  c10::Device describe(Arguments arguments, const std::vector<int32_t>& members, Record& call) const {
+  c10::Device describe(Arguments arguments, const std::vector<int32_t>& members,
+                       Record& call) const {
     call.op = op;
     call.peer = NO_PEER;
     if (!data) return arguments.at(0).isTensor() ? arguments[0].toTensor().device() : c10::kCPU;
@@ -54,7 +57,9 @@ struct Operator {
       for (int64_t size : shape) *dimensions[call.ndim++] = static_cast<uint32_t>(size);
     }
     call.dtype = codes->dtypes[static_cast<uint8_t>(first->scalar_type())];
-    if (reduction) call.reduction = codes->reductions[arguments.at(*reduction).toCustomClass<c10d::ReduceOp>()->op_];
+    if (reduction)
+      call.reduction =
+          codes->reductions[arguments.at(*reduction).toCustomClass<c10d::ReduceOp>()->op_];
     if (tag) call.tag = static_cast<int32_t>(arguments.at(*tag).toInt());
     if (is_uneven(arguments)) call.flags |= Flag::UNEVEN;
     return first->device();
@@ -63,7 +68,8 @@ struct Operator {
  private:
   bool is_uneven(Arguments arguments) const {
     bool uneven = is_always_uneven;
-    for (Position sizes : {splits, received_splits}) uneven |= sizes && !arguments.at(*sizes).toListRef().empty();
+    for (Position sizes : {splits, received_splits})
+      uneven |= sizes && !arguments.at(*sizes).toListRef().empty();
     if (!sized_per_rank) return uneven;
     std::optional<int64_t> count;
     for_each_tensor(arguments.at(*sized_per_rank), [&](const at::Tensor& tensor) {

@@ -64,16 +64,20 @@ class Callers {
 
   py::object observer;  // see observer.py
 
-  explicit Callers(Setup setup) : observer(std::move(setup.observer)), main_thread_(setup.main_thread) {}
+  explicit Callers(Setup setup)
+      : observer(std::move(setup.observer)), main_thread_(setup.main_thread) {}
 
   // Not on a thread that never runs Python, whose library may be waited for with the GIL held.
   // Nor on any but the main one once the script has ended, since Python then kills who asks for it.
-  bool may_take_gil() const { return PyGILState_GetThisThreadState() && (!is_closing_ || is_main_thread()); }
+  bool may_take_gil() const {
+    return PyGILState_GetThisThreadState() && (!is_closing_ || is_main_thread());
+  }
 
   void note_closing() { is_closing_ = true; }
 
   Caller find(int operator_number) {
-    if (py::object error = exception_in_flight(); error && !error.is_none()) observer.attr("handling")(error);
+    if (py::object error = exception_in_flight(); error && !error.is_none())
+      observer.attr("handling")(error);
     Caller caller;
     py::object innermost = frame_of(PyThreadState_Get());
     if (innermost) {
@@ -92,7 +96,8 @@ class Callers {
   // as if it had come a moment later.
   void raise_later(const py::error_already_set& error) const {
     auto raise = [](void* pending) {
-      PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(pending)), static_cast<PyObject*>(pending));
+      PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(pending)),
+                      static_cast<PyObject*>(pending));
       Py_DECREF(pending);
       return -1;
     };
@@ -125,7 +130,9 @@ class Callers {
     return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(frame));
   }
 
-  static PyFrameObject* raw(const py::object& frame) { return reinterpret_cast<PyFrameObject*>(frame.ptr()); }
+  static PyFrameObject* raw(const py::object& frame) {
+    return reinterpret_cast<PyFrameObject*>(frame.ptr());
+  }
 
   static py::object frame_of(PyThreadState* state) {
     return state ? take_frame([&] { return PyThreadState_GetFrame(state); }) : py::object();
@@ -142,7 +149,8 @@ class Callers {
   bool is_main_thread() const { return PyThread_get_thread_ident() == main_thread_; }
 
   PyThreadState* main_state() {
-    PyThreadState* state = main_state_ ? nullptr : PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+    PyThreadState* state =
+        main_state_ ? nullptr : PyInterpreterState_ThreadHead(PyInterpreterState_Get());
     for (; state; state = PyThreadState_Next(state)) {
       if (state->thread_id == main_thread_) main_state_ = state;
     }
@@ -152,9 +160,11 @@ class Callers {
   // The nearest frame of the user's code, or else of a library.
   py::object nearest(py::object frame, bool& is_issued_by_user) {
     py::object library;
-    for (bool has_issuer = false; frame; frame = take_frame([&] { return PyFrame_GetBack(raw(frame)); })) {
+    for (bool has_issuer = false; frame;
+         frame = take_frame([&] { return PyFrame_GetBack(raw(frame)); })) {
       Code code = code_of(frame);
-      if (!has_issuer && !code.is_call_through) has_issuer = true, is_issued_by_user = code.owner != Owner::PLUMBING;
+      if (!has_issuer && !code.is_call_through)
+        has_issuer = true, is_issued_by_user = code.owner != Owner::PLUMBING;
       if (code.owner == Owner::USER) return frame;
       if (code.owner == Owner::LIBRARY && !library) library = frame;
     }
@@ -163,11 +173,14 @@ class Callers {
 
   // Valid only until Python runs again: another thread may then empty the cache.
   Known& known(const py::object& frame) {
-    auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw(frame))));
+    auto code =
+        py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw(frame))));
     if (auto found = codes_.find(code.ptr()); found != codes_.end()) return found->second;
     if (codes_.size() >= MAX_CACHED) std::exchange(codes_, {});
-    auto [owner, through, engine, operators] = observer.attr("describe")(frame).cast<std::tuple<int, bool, bool, uint64_t>>();
-    return codes_.try_emplace(code.ptr(), Known{code, {owner, through, engine, operators}}).first->second;
+    auto [owner, through, engine, operators] =
+        observer.attr("describe")(frame).cast<std::tuple<int, bool, bool, uint64_t>>();
+    return codes_.try_emplace(code.ptr(), Known{code, {owner, through, engine, operators}})
+        .first->second;
   }
 
   Code code_of(const py::object& frame) { return known(frame).facts; }

@@ -38,7 +38,8 @@ class Symbol {
 struct Driver {
   std::string library, torch_library;
   Symbol<int32_t, Stream*> torchs_stream{torch_library, STREAM_FUNCTION};
-  Symbol<void**> get_context{library, "cuCtxGetCurrent"}, pop_context{library, "cuCtxPopCurrent_v2"};
+  Symbol<void**> get_context{library, "cuCtxGetCurrent"},
+      pop_context{library, "cuCtxPopCurrent_v2"};
   Symbol<void*> push_context{library, "cuCtxPushCurrent_v2"};
   Symbol<int*, int> get_device{library, "cuDeviceGet"};
   Symbol<void**, int> retain_context{library, "cuDevicePrimaryCtxRetain"};

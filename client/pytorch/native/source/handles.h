@@ -9,13 +9,15 @@ namespace rankwatch {
 inline void* address_of(PyObject* object) {
   auto* instance = reinterpret_cast<py::detail::instance*>(object);
   if (instance->simple_layout) return instance->simple_value_holder[0];
-  return instance->nonsimple.values_and_holders ? instance->nonsimple.values_and_holders[0] : nullptr;
+  return instance->nonsimple.values_and_holders ? instance->nonsimple.values_and_holders[0]
+                                                : nullptr;
 }
 
 class HandlePatches {
  public:
   static void install(const py::type& work_class, const std::vector<std::string>& following_names) {
-    if (following_names.size() > std::size(FOLLOWERS)) throw std::length_error("too many methods to patch");
+    if (following_names.size() > std::size(FOLLOWERS))
+      throw std::length_error("too many methods to patch");
     type_ = reinterpret_cast<PyTypeObject*>(work_class.inc_ref().ptr());
     patch(work_class, "wait", 0, wait);
     for (size_t index = 0; index < following_names.size(); ++index) {
@@ -25,24 +27,30 @@ class HandlePatches {
   }
 
   static WorkPtr work_in(const py::object& object) {
-    auto* work = PyObject_TypeCheck(object.ptr(), type_) ? static_cast<c10d::Work*>(address_of(object.ptr())) : nullptr;
+    auto* work = PyObject_TypeCheck(object.ptr(), type_)
+                     ? static_cast<c10d::Work*>(address_of(object.ptr()))
+                     : nullptr;
     return WorkPtr::unsafe_reclaim_from_nonowning(work);
   }
 
  private:
   using Method = PyObject* (*)(PyObject*, PyObject*, PyObject*);
 
-  static void patch(const py::type& work_class, const std::string& name, size_t slot, Method method) {
+  static void patch(const py::type& work_class, const std::string& name, size_t slot,
+                    Method method) {
     py::object original = work_class.attr(name.c_str());
     py::object doc = original.attr("__doc__");
     auto* definition = new PyMethodDef{
         strdup(name.c_str()), reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(method)),
-        METH_VARARGS | METH_KEYWORDS, doc.is_none() ? nullptr : strdup(doc.cast<std::string>().c_str())};
+        METH_VARARGS | METH_KEYWORDS,
+        doc.is_none() ? nullptr : strdup(doc.cast<std::string>().c_str())};
     originals_[slot] = original.release().ptr();
-    work_class.attr(name.c_str()) = py::reinterpret_steal<py::object>(PyDescr_NewMethod(type_, definition));
+    work_class.attr(name.c_str()) =
+        py::reinterpret_steal<py::object>(PyDescr_NewMethod(type_, definition));
   }
 
-  static PyObject* call_original(size_t slot, PyObject* self, PyObject* arguments, PyObject* keywords) {
+  static PyObject* call_original(size_t slot, PyObject* self, PyObject* arguments,
+                                 PyObject* keywords) {
     PyObject* bound = PyMethod_New(originals_[slot], self);
     PyObject* result = bound ? PyObject_Call(bound, arguments, keywords) : nullptr;
     Py_XDECREF(bound);
@@ -65,7 +73,9 @@ class HandlePatches {
     Task* task = handle->task.get();
     quietly([&] {
       hook->works.waiting(*handle);
-      if (task) without_gil([&] { hook->trace()->mark(*task, task->gate); });  // it blocks while the queue is full
+      if (task)
+        without_gil(
+            [&] { hook->trace()->mark(*task, task->gate); });  // it blocks while the queue is full
     });
     PyObject* result = call_original(0, self, arguments, keywords);
     quietly([&] {
@@ -74,7 +84,8 @@ class HandlePatches {
       py::error_scope kept;
       without_gil([&] {
         if (result) hook->trace()->mark(*task, task->end);
-        if (outcome.state == State::FAILED) hook->trace()->cut_off(*task->line, outcome);  // PyTorch has aborted it
+        if (outcome.state == State::FAILED)
+          hook->trace()->cut_off(*task->line, outcome);  // PyTorch has aborted it
       });
     });
     return result;
@@ -102,7 +113,8 @@ class HandlePatches {
     original_dealloc_(self);
   }
 
-  static inline const Method FOLLOWERS[] = {follow<1>, follow<2>, follow<3>, follow<4>, follow<5>, follow<6>};
+  static inline const Method FOLLOWERS[] = {follow<1>, follow<2>, follow<3>,
+                                            follow<4>, follow<5>, follow<6>};
   static inline PyObject* originals_[7];
   static inline PyTypeObject* type_;
   static inline destructor original_dealloc_;

@@ -35,7 +35,8 @@ class Hook {
   Works works{recorder};
   Callers callers;
 
-  Hook(int rank, const std::string& ring, const std::string& notes, Callers::Setup python, GpuSettings gpu)
+  Hook(int rank, const std::string& ring, const std::string& notes, Callers::Setup python,
+       GpuSettings gpu)
       : recorder(rank, ring, notes), callers(std::move(python)), gpu_(std::move(gpu)) {}
 
   // Neither this nor `returned` or `raised` throws.
@@ -45,7 +46,10 @@ class Hook {
       GroupPtr group = group_at(process_group.get());
       bool is_foreign = false;
       with_python([&] {
-        if (!group) is_foreign = !callers.observer.attr("adopt")(reinterpret_cast<uintptr_t>(process_group.get())).cast<bool>();
+        if (!group)
+          is_foreign =
+              !callers.observer.attr("adopt")(reinterpret_cast<uintptr_t>(process_group.get()))
+                   .cast<bool>();
         if (!is_foreign) entry.caller = callers.find(called.number);
       });
       if (is_foreign) return;
@@ -67,12 +71,14 @@ class Hook {
     contained(entry, [&] {
       Operation& operation = *entry.operation;
       const Caller& caller = entry.caller;
-      WorkPtr work = boxed_work && boxed_work->isObject() ? boxed_work->toCustomClass<c10d::Work>() : WorkPtr();
+      WorkPtr work = boxed_work && boxed_work->isObject() ? boxed_work->toCustomClass<c10d::Work>()
+                                                          : WorkPtr();
       if (work) works.dropped(work.get());
       bool may_leak = caller.gets_handle && caller.is_user && !entry.is_synchronous;
       if (!entry.on_device) {
         if (!work) return recorder.finish(operation, {State::COMPLETED});
-        return works.track(entry.operation, *work, caller.gets_handle, entry.is_synchronous, may_leak);
+        return works.track(entry.operation, *work, caller.gets_handle, entry.is_synchronous,
+                           may_leak);
       }
       if (!entry.task) return recorder.finish(operation, {});
       recorder.set_flags(operation, 0, Flag::WAITING);
@@ -80,7 +86,8 @@ class Hook {
       Launches& launches = *static_cast<WatchedGroup&>(*operation.group).launches;
       // A device's sends and receives need no wait.
       if (launches.returned(*trace(), *entry.task, work, is_bucket) && caller.gets_handle) {
-        works.hold(work.get(), entry.operation, entry.task, false, may_leak && entry.task->is_collective);
+        works.hold(work.get(), entry.operation, entry.task, false,
+                   may_leak && entry.task->is_collective);
       }
     });
   }
@@ -91,10 +98,12 @@ class Hook {
     contained(entry, [&] {
       std::string message = message_of(std::current_exception());
       int op = entry.operation->record.op;
-      bool is_transport = op >= FIRST_POINT_TO_POINT && message.find(GLOO_TRANSPORT) != message.npos;
+      bool is_transport =
+          op >= FIRST_POINT_TO_POINT && message.find(GLOO_TRANSPORT) != message.npos;
       bool is_refused = entry.on_device
-          ? is_any<c10::TypeError, c10::ValueError, c10::NotImplementedError, std::invalid_argument>(error)
-          : op != Op::MONITORED_BARRIER && !is_transport;
+                            ? is_any<c10::TypeError, c10::ValueError, c10::NotImplementedError,
+                                     std::invalid_argument>(error)
+                            : op != Op::MONITORED_BARRIER && !is_transport;
       recorder.finish(*entry.operation, {State::FAILED, message, 0, Flag::REFUSED * is_refused});
       if (entry.task) trace()->end(*entry.task, {});
     });
@@ -163,12 +172,14 @@ class Hook {
     std::string problem;
     std::call_once(trace_was_tried_, [&] {
       try {
-        if (!gpu_.driver_library.empty()) trace_ = new Trace(recorder, Driver{gpu_.driver_library, gpu_.torch_library});
+        if (!gpu_.driver_library.empty())
+          trace_ = new Trace(recorder, Driver{gpu_.driver_library, gpu_.torch_library});
       } catch (const std::exception& error) {
         problem = error.what();
       }
     });
-    if (!problem.empty()) with_python([&] { callers.observer.attr("has_no_driver")(py::bytes(problem)); });
+    if (!problem.empty())
+      with_python([&] { callers.observer.attr("has_no_driver")(py::bytes(problem)); });
     return trace();
   }
 
@@ -183,12 +194,15 @@ class Kernel : public c10::OperatorKernel {
  public:
   explicit Kernel(Operator called) : called_(std::move(called)) {}
 
-  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    constexpr c10::DispatchKeySet later(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    constexpr c10::DispatchKeySet later(c10::DispatchKeySet::FULL_AFTER,
+                                        c10::DispatchKey::BackendSelect);
     const c10::FunctionSchema& schema = handle.schema();
     Hook* hook = Hook::current;
     Entry entry;
-    if (hook && !keys.has(c10::DispatchKey::Meta) && !is_python_ending()) {  // fake tensors move nothing
+    if (hook && !keys.has(c10::DispatchKey::Meta) &&
+        !is_python_ending()) {  // fake tensors move nothing
       hook->enter(called_, torch::jit::last(*stack, schema.arguments().size()), entry);
     }
     try {

@@ -17,7 +17,9 @@ class GroupErrors {
   const char* news() {
     Guard guard(mutex_);
     int earlier = std::exchange(known_, read());
-    return known_ != earlier && known_ < static_cast<int>(std::size(NCCL_ERRORS)) ? NCCL_ERRORS[known_] : nullptr;
+    return known_ != earlier && known_ < static_cast<int>(std::size(NCCL_ERRORS))
+               ? NCCL_ERRORS[known_]
+               : nullptr;
   }
 
   // Before the group's teardown, so that its backend ends when and where it would without us.
@@ -50,7 +52,8 @@ class Launches {
   Launches(bool is_eager, bool waits_block) : is_eager_(is_eager), waits_block_(waits_block) {}
 
   // An operation that gets no task here ends as `unknown`.
-  TaskPtr entering(Trace& trace, const OperationPtr& operation, c10d::ProcessGroup& group, c10::Device device) {
+  TaskPtr entering(Trace& trace, const OperationPtr& operation, c10d::ProcessGroup& group,
+                   c10::Device device) {
     std::unique_lock lock(mutex_);
     if (TaskPtr batch = batch_) {
       lock.unlock();
@@ -63,7 +66,8 @@ class Launches {
     try {
       LinePtr& known = lines_[{ordinal, is_pair ? operation->record.peer : NO_PEER}];
       if (!known) {
-        auto errors = errors_.emplace_back(std::make_shared<GroupErrors>(group.getBackend(device.type())));
+        auto errors =
+            errors_.emplace_back(std::make_shared<GroupErrors>(group.getBackend(device.type())));
         known = trace.line(ordinal, [errors] { return errors->news(); });
       }
       LinePtr line = known;
@@ -131,7 +135,8 @@ class Launches {
         bool is_prompt = held && held->isCompleted();
         int64_t code = result->completed() ? result->value().toInt() : -1;
         if (code > 0) return Outcome{State::FAILED, code <= 2 ? NCCL_ERRORS[code] : "NCCL failed"};
-        if (is_prompt || code == 0) return Outcome{State::COMPLETED, "", 0, Flag::LATE_END * !is_prompt};
+        if (is_prompt || code == 0)
+          return Outcome{State::COMPLETED, "", 0, Flag::LATE_END * !is_prompt};
       } catch (const std::exception&) {  // a broken device, which our own events report
         return Outcome{};
       }

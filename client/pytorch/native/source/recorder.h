@@ -102,18 +102,21 @@ class Recorder {
     bool has_failed = outcome.state == State::FAILED, on_device;
     std::string error = outcome.error.substr(0, MAX_ERROR_CHARS), words = lowered(error);
     bool timed_out = has(words, "timed out") || has(words, "timeout");
-    bool is_broken = has(words, "cuda error") || has(words, "cuda_error") || has(words, "cudaerror");
+    bool is_broken =
+        has(words, "cuda error") || has(words, "cuda_error") || has(words, "cudaerror");
     {
       Guard guard(ring.mutex);
       if (record.finished_ns) return;
       int64_t now_ns = note_progress();
       if (outcome.started_ns) record.started_ns = std::max(outcome.started_ns, record.enqueued_ns);
-      record.finished_ns = outcome.finished_ns ? std::max(outcome.finished_ns, record.started_ns) : now_ns;
+      record.finished_ns =
+          outcome.finished_ns ? std::max(outcome.finished_ns, record.started_ns) : now_ns;
       record.state = outcome.state;
       record.flags |= outcome.flags | Flag::TIMED_OUT * timed_out;
       on_device = record.flags & Flag::DEVICE;
       // Here the flag says that the rank's own device broke, and not the communication.
-      if (has_failed && on_device) record.flags = (record.flags & ~Flag::OPAQUE) | Flag::OPAQUE * is_broken;
+      if (has_failed && on_device)
+        record.flags = (record.flags & ~Flag::OPAQUE) | Flag::OPAQUE * is_broken;
       if (outcome.flags & Flag::REFUSED && lane.row.entered == record.seq) {
         --lane.row.entered;
         publish(lane);
@@ -134,7 +137,8 @@ class Recorder {
       // A device's library connects inside the call, so its return ends the connection.
       bool connected = outcome.state == State::COMPLETED || on_device;
       const char* state = has_failed ? "failed" : connected ? "completed" : "unknown";
-      tell_connection(operation, state, record.finished_ns - record.enqueued_ns, has_failed ? error : "");
+      tell_connection(operation, state, record.finished_ns - record.enqueued_ns,
+                      has_failed ? error : "");
     }
   }
 
@@ -162,7 +166,8 @@ class Recorder {
     Pile* pile = pile_for(site, kind);
     if (!pile) return;
     BacklogRow& row = pile->row;
-    int64_t now_ns = monotonic_ns(), operations = ring.word(Word::OPERATIONS), step = ring.word(Word::STEP);
+    int64_t now_ns = monotonic_ns(), operations = ring.word(Word::OPERATIONS),
+            step = ring.word(Word::STEP);
     if (row.count++ == 0) {
       row.first_ns = now_ns, row.first_operation = operations, pile->first_step = step;
       row.rounds = row.steps = row.last_ns = 0;
@@ -190,7 +195,9 @@ class Recorder {
     int64_t peak = 0, last_round = -1, first_step = 0;
   };
 
-  static bool has(const std::string& text, std::string_view part) { return text.find(part) != text.npos; }
+  static bool has(const std::string& text, std::string_view part) {
+    return text.find(part) != text.npos;
+  }
 
   static std::string lowered(std::string text) {
     for (char& letter : text) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
@@ -236,7 +243,8 @@ class Recorder {
     if (auto found = piles_.find({site, kind}); found != piles_.end()) return &found->second;
     uint64_t offset = ring.take(Table::BACKLOG);
     if (!offset) {
-      auto idle = std::find_if(piles_.begin(), piles_.end(), [](auto& each) { return !each.second.row.count; });
+      auto idle = std::find_if(piles_.begin(), piles_.end(),
+                               [](auto& each) { return !each.second.row.count; });
       if (idle == piles_.end()) return nullptr;
       offset = idle->second.offset;
       piles_.erase(idle);
@@ -246,12 +254,14 @@ class Recorder {
     return &pile;
   }
 
-  void tell_connection(const Operation& operation, const char* state, int64_t duration_ns, const std::string& error) {
+  void tell_connection(const Operation& operation, const char* state, int64_t duration_ns,
+                       const std::string& error) {
     using std::to_string;
-    std::string line = R"(["connection", {"rank": )" + to_string(rank_) + R"(, "group": )" +
-                       to_string(operation.record.group) + R"(, "phase": "first_collective", "state": ")" +
-                       state + R"(", "started_us": )" + to_string(operation.record.enqueued_ns / 1000) +
-                       R"(, "duration_ns": )" + to_string(std::max<int64_t>(duration_ns, 0)) + R"(, "error": ")";
+    std::string line =
+        R"(["connection", {"rank": )" + to_string(rank_) + R"(, "group": )" +
+        to_string(operation.record.group) + R"(, "phase": "first_collective", "state": ")" + state +
+        R"(", "started_us": )" + to_string(operation.record.enqueued_ns / 1000) +
+        R"(, "duration_ns": )" + to_string(std::max<int64_t>(duration_ns, 0)) + R"(, "error": ")";
     for (unsigned char letter : error) {
       char escaped[8];
       std::snprintf(escaped, sizeof escaped, "\\u%04x", letter == 0 || letter > 126 ? '?' : letter);
@@ -261,8 +271,10 @@ class Recorder {
     // Opened each time: a descriptor that the program closed could come to mean its own file.
     struct stat status;
     int file = open(notes_path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
-    bool has_room = file >= 0 && fstat(file, &status) == 0 && status.st_size + line.size() <= MAX_NOTES_BYTES;
-    if (!has_room || ::write(file, line.data(), line.size()) != static_cast<ssize_t>(line.size())) count_lost(true);
+    bool has_room =
+        file >= 0 && fstat(file, &status) == 0 && status.st_size + line.size() <= MAX_NOTES_BYTES;
+    if (!has_room || ::write(file, line.data(), line.size()) != static_cast<ssize_t>(line.size()))
+      count_lost(true);
     if (file >= 0) close(file);
   }
 

@@ -58,7 +58,8 @@ class Ring {
 
   // Lets go of the file. Whatever is still in flight then writes to memory that nobody reads.
   void abandon() {
-    mmap(memory_, size_bytes_, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mmap(memory_, size_bytes_, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1,
+         0);
   }
 
   uint64_t word(int index) const { return __atomic_load_n(at(index * 8), __ATOMIC_ACQUIRE); }
@@ -66,14 +67,17 @@ class Ring {
   void count(int index, int64_t change) { set_word(index, word(index) + change); }
 
   // Every store is a release, so the agent sees them in the order in which they are made.
-  void store(uint64_t offset, uint64_t value) { __atomic_store_n(at(offset), value, __ATOMIC_RELEASE); }
+  void store(uint64_t offset, uint64_t value) {
+    __atomic_store_n(at(offset), value, __ATOMIC_RELEASE);
+  }
 
   // A row's first word tells whether it is in use, so it goes last.
   template <typename Row>
   void write(uint64_t offset, const Row& row) {
     uint64_t words[sizeof(Row) / 8];
     std::memcpy(words, &row, sizeof words);
-    for (size_t index = 1; index < std::size(words); ++index) store(offset + index * 8, words[index]);
+    for (size_t index = 1; index < std::size(words); ++index)
+      store(offset + index * 8, words[index]);
     store(offset, words[0]);
   }
 

@@ -1,5 +1,6 @@
 // Tells when a GPU starts and finishes what the host has enqueued: cuda/trace.py and cuda/tasks.py,
-// on a thread that needs no GIL. No lock that a caller needs is held across a call of CUDA or PyTorch.
+// on a thread that needs no GIL. No lock that a caller needs is held across a call of CUDA or
+// PyTorch.
 #pragma once
 #include <pthread.h>
 #include <signal.h>
@@ -76,7 +77,8 @@ class Trace {
       Guard guard(mutex_);
       if (!task.is_over) {
         task.operations.push_back(operation);
-        for (auto& member : {task.operations[0], operation}) recorder_.set_flags(*member, Flag::OPAQUE);
+        for (auto& member : {task.operations[0], operation})
+          recorder_.set_flags(*member, Flag::OPAQUE);
         if (task.started_ns) recorder_.start(*operation, task.started_ns);
         return;
       }
@@ -116,7 +118,8 @@ class Trace {
       operations.swap(task.operations);
       probe.swap(task.probe);
     }
-    if (outcome.state == State::COMPLETED && task.doom) outcome.state = State::FAILED, outcome.error = task.doom;
+    if (outcome.state == State::COMPLETED && task.doom)
+      outcome.state = State::FAILED, outcome.error = task.doom;
     outcome.started_ns = task.started_ns;
     if (leave_open) return;
     for (auto& operation : operations) recorder_.finish(*operation, outcome);
@@ -132,7 +135,8 @@ class Trace {
     std::unique_lock polling(polling_, std::try_to_lock);
     if (!polling) return SHORTEST_PAUSE_S;
     std::optional<double> pause_s;
-    for (auto& line : busy_lines()) pause_s = std::min(poll_line(line), pause_s.value_or(LONGEST_PAUSE_S));
+    for (auto& line : busy_lines())
+      pause_s = std::min(poll_line(line), pause_s.value_or(LONGEST_PAUSE_S));
     return pause_s;
   }
 
@@ -167,8 +171,10 @@ class Trace {
         std::optional<double> pause_s = poll();
         std::unique_lock lock(mutex_);
         if (!pause_s && !lines_.empty()) continue;
-        bool dozes = is_dozing_ = !pause_s || *pause_s > DOZING_S;  // new work cuts a long pause short
-        changed_.wait_for(lock, Seconds(pause_s.value_or(3600)), [&] { return is_stopping_ || dozes != is_dozing_; });
+        bool dozes = is_dozing_ =
+            !pause_s || *pause_s > DOZING_S;  // new work cuts a long pause short
+        changed_.wait_for(lock, Seconds(pause_s.value_or(3600)),
+                          [&] { return is_stopping_ || dozes != is_dozing_; });
       }
       wind_up();
     } catch (const std::exception&) {  // it would end the process; what is open ends at `stop`
@@ -209,7 +215,8 @@ class Trace {
     if (const char* error = tasks.empty() ? nullptr : line.find_error()) {
       for (auto& task : open_tasks(line)) task->doom = error;
     }
-    for (size_t position = 0; position < outcomes.size(); ++position) end(*tasks[position], outcomes[position]);
+    for (size_t position = 0; position < outcomes.size(); ++position)
+      end(*tasks[position], outcomes[position]);
     if (outcomes.size() == tasks.size() || !tasks[outcomes.size()]->started_ns) return;
     Task& running = *tasks[outcomes.size()];
     {
@@ -236,7 +243,8 @@ class Trace {
       if (!driver_.has_passed(task.start)) return std::nullopt;
       task.ready_ns = device.time_of(task.start, task.enqueued_ns);
     }
-    if (!task.started_ns) task.started_ns = std::min(std::max(task.ready_ns, free_ns), monotonic_ns());
+    if (!task.started_ns)
+      task.started_ns = std::min(std::max(task.ready_ns, free_ns), monotonic_ns());
     return ask_probe(task);
   }
 
@@ -245,10 +253,12 @@ class Trace {
     Task& task = *tasks[position];
     if (!task.started_ns || !probe_of(task)) return std::nullopt;
     bool is_in_doubt = monotonic_ns() - task.started_ns > DOUBT_AFTER_NS;
-    size_t limit = is_in_doubt ? tasks.size() : std::min<size_t>(tasks.size(), position + 1 + LOOK_AHEAD);
+    size_t limit =
+        is_in_doubt ? tasks.size() : std::min<size_t>(tasks.size(), position + 1 + LOOK_AHEAD);
     while (++position < limit) {
       Task& later = *tasks[position];
-      if ((later.end && driver_.has_passed(later.end)) || ask_probe(later).value_or(Outcome{}).state == State::COMPLETED) {
+      if ((later.end && driver_.has_passed(later.end)) ||
+          ask_probe(later).value_or(Outcome{}).state == State::COMPLETED) {
         return ask_probe(task).value_or(Outcome{State::COMPLETED, "", 0, Flag::LATE_END});
       }
     }
@@ -268,7 +278,8 @@ class Trace {
   std::vector<TaskPtr> open_tasks(Line& line) {
     std::vector<TaskPtr> tasks;
     Guard guard(mutex_);
-    std::copy_if(line.tasks.begin(), line.tasks.end(), std::back_inserter(tasks), [](auto& task) { return !task->is_over; });
+    std::copy_if(line.tasks.begin(), line.tasks.end(), std::back_inserter(tasks),
+                 [](auto& task) { return !task->is_over; });
     return tasks;
   }
 
@@ -278,15 +289,18 @@ class Trace {
   }
 
   static int64_t unmoved_ns(const Task& task) {
-    return monotonic_ns() - std::max({task.enqueued_ns, task.started_ns.load(), task.line->free_ns.load()});
+    return monotonic_ns() -
+           std::max({task.enqueued_ns, task.started_ns.load(), task.line->free_ns.load()});
   }
 
   // Returns the first task that is left.
   TaskPtr release_ended(const LinePtr& line) {
     Guard guard(mutex_);
-    for (; !line->tasks.empty() && line->tasks.front()->is_over; line->tasks.pop_front(), --open_tasks_) {
+    for (; !line->tasks.empty() && line->tasks.front()->is_over;
+         line->tasks.pop_front(), --open_tasks_) {
       Task& task = *line->tasks.front();
-      Event spare = task.ready_ns ? line->device.renew_reference(task.start, task.ready_ns) : task.start;
+      Event spare =
+          task.ready_ns ? line->device.renew_reference(task.start, task.ready_ns) : task.start;
       for (Event event : {spare, task.gate.load(), task.end.load()}) line->device.give_back(event);
     }
     if (!line->tasks.empty()) return line->tasks.front();
@@ -296,7 +310,8 @@ class Trace {
 
   void wind_up() {
     int64_t deadline_ns = monotonic_ns() + static_cast<int64_t>(LAST_CHANCE_S * 1e9);
-    while (poll() && monotonic_ns() < deadline_ns) std::this_thread::sleep_for(Seconds(SHORTEST_PAUSE_S));
+    while (poll() && monotonic_ns() < deadline_ns)
+      std::this_thread::sleep_for(Seconds(SHORTEST_PAUSE_S));
     give_up();
     std::scoped_lock locks(polling_, devices_mutex_);
     for (auto& line : busy_lines()) release_ended(line);
@@ -316,7 +331,8 @@ class Trace {
   void count_events(int change) {
     int live = live_events_ += change;
     if (change < 0) return recorder_.release(0, Held::CUDA_EVENT);
-    recorder_.hold(0, Held::CUDA_EVENT, 32 - __builtin_clz(std::max<int>(live, FIRST_ROUND_EVENTS)));
+    recorder_.hold(0, Held::CUDA_EVENT,
+                   32 - __builtin_clz(std::max<int>(live, FIRST_ROUND_EVENTS)));
   }
 
   Recorder& recorder_;

@@ -1,5 +1,6 @@
 // Follows each Work to its end, and notices the handles that nobody waits on, as works.py does.
-// It holds no Work, and so no tensor: a callback on the future hears of the end, on the library's thread.
+// It holds no Work, and so no tensor: a callback on the future hears of the end, on the library's
+// thread.
 #pragma once
 #include <typeindex>
 #include <unordered_map>
@@ -34,18 +35,23 @@ class Works {
   explicit Works(Recorder& recorder) : recorder_(recorder) {}
 
   // Follows a call on the CPU.
-  void track(const OperationPtr& operation, c10d::Work& work, bool gets_handle, bool is_synchronous, bool may_leak) {
+  void track(const OperationPtr& operation, c10d::Work& work, bool gets_handle, bool is_synchronous,
+             bool may_leak) {
     auto future = future_of(work);
-    bool is_unseen = !future && !gets_handle;  // C++ waits for it, so it stays open until the lane moves on
+    bool is_unseen =
+        !future && !gets_handle;  // C++ waits for it, so it stays open until the lane moves on
     if (OperationPtr earlier = swap_unseen(operation, is_unseen)) recorder_.finish(*earlier, {});
     bool goes_on_waiting = gets_handle && is_synchronous;
-    recorder_.set_flags(*operation, Flag::HANDLE * gets_handle | Flag::OPAQUE * !future, goes_on_waiting ? 0 : Flag::WAITING);
-    if (gets_handle && !(is_synchronous && future)) hold(&work, operation, nullptr, !future, may_leak);
+    recorder_.set_flags(*operation, Flag::HANDLE * gets_handle | Flag::OPAQUE * !future,
+                        goes_on_waiting ? 0 : Flag::WAITING);
+    if (gets_handle && !(is_synchronous && future))
+      hold(&work, operation, nullptr, !future, may_leak);
     if (!future) return;
     auto on_end = [&recorder = recorder_, operation](c10::ivalue::Future& ended) {
       try {
         std::exception_ptr error = ended.exception_ptr();
-        recorder.finish(*operation, error ? Outcome{State::FAILED, message_of(error)} : Outcome{State::COMPLETED});
+        recorder.finish(*operation, error ? Outcome{State::FAILED, message_of(error)}
+                                          : Outcome{State::COMPLETED});
       } catch (const std::exception&) {  // it would end the library's thread
         recorder.count_lost(true);
       }
@@ -53,7 +59,8 @@ class Works {
     future->addCallback(std::move(on_end), /*uses_future=*/false);
   }
 
-  void hold(const void* work, const OperationPtr& operation, const TaskPtr& task, bool is_opaque, bool may_leak) {
+  void hold(const void* work, const OperationPtr& operation, const TaskPtr& task, bool is_opaque,
+            bool may_leak) {
     HandlePtr handle(new Handle{operation, task, is_opaque, {may_leak}});
     if (may_leak) recorder_.hold(operation->record.site, Held::UNWAITED_WORK, operation->record.id);
     Guard guard(mutex_);
@@ -72,7 +79,8 @@ class Works {
   }
 
   void waited(Handle& handle, const Outcome& outcome) {
-    if (handle.is_opaque || outcome.state == State::COMPLETED) return recorder_.finish(*handle.operation, outcome);
+    if (handle.is_opaque || outcome.state == State::COMPLETED)
+      return recorder_.finish(*handle.operation, outcome);
     // Only the wait may have timed out. The caller may try again, so it counts from the first try.
     recorder_.set_flags(*handle.operation, 0, Flag::WAITING | Flag::HANDLE);
   }
@@ -90,7 +98,9 @@ class Works {
     lock.unlock();
     if (!entry) return;
     Handle& handle = *entry.mapped();
-    if (consume(handle)) recorder_.hold(handle.operation->record.site, Held::DROPPED_WORK, handle.operation->record.id);
+    if (consume(handle))
+      recorder_.hold(handle.operation->record.site, Held::DROPPED_WORK,
+                     handle.operation->record.id);
     if (handle.is_opaque) recorder_.finish(*handle.operation, {});
   }
 
