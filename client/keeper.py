@@ -30,8 +30,8 @@ class AgentKeeper:
         if time.monotonic() >= self._next_check_s:
             self.check()
 
-    def check(self) -> None:
-        """Start an agent unless one holds the folder."""
+    def check(self) -> bool:
+        """Start an agent unless one holds the folder. True if none did."""
         now_s = time.monotonic()
         period_s, longest_s = _PERIODS_S
         try:
@@ -50,6 +50,7 @@ class AgentKeeper:
                 "the events that are lost meanwhile are counted.",
             )
         self._next_check_s = now_s + period_s
+        return was_missing
 
     def is_hopeless(self) -> bool:
         """Whether the agent that was just started is gone too, as were several before it."""

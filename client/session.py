@@ -84,11 +84,13 @@ class Session:
         self._farewell.tell()
         words = self.recorder.writer.words
         words[Word.CLOSING] = 1
-        self._keeper.check()  # or nobody would report, and remove our files
+        has_started_agent = self._keeper.check()  # or nobody would report, and remove our files
         limit_s = _FLUSH_LIMIT_UNDER_RUN_S if "RANKWATCH_HOME" in os.environ else _FLUSH_LIMIT_S
         deadline_s = time.monotonic() + limit_s
         while not words[Word.FLUSHED] and time.monotonic() < deadline_s:
             time.sleep(0.005)
+            if not has_started_agent and not words[Word.FLUSHED]:
+                has_started_agent = self._keeper.check()  # a dying one still holds the folder
         self.housekeeper.print_notices()
         if not words[Word.FLUSHED] and self._keeper.is_hopeless():
             self.recorder.writer.remove()

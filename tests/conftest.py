@@ -20,7 +20,28 @@ os.environ["RANKWATCH_HOOK"] = "python"  # unless a test asks for `hook`; so non
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--runs", type=int, default=10, help="of each job in test_repeats.py")
+    parser.addoption(
+        "--thorough",
+        action="store_true",
+        help="run the tests that are marked either_hook on both, and each repeated job 100 times",
+    )
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """The slow tests take turns on the hooks: on both, they would not fit CI's 20 minutes."""
+    if config.getoption("thorough"):
+        return
+    turns: dict[str, int] = {}
+    left_out = set()
+    for item in items:
+        if item.get_closest_marker("either_hook"):
+            params = dict(item.callspec.params)
+            hook = params.pop("hook")
+            turn = turns.setdefault(f"{item.path}{item.originalname}{params}", len(turns))
+            if hook != HOOKS[turn % len(HOOKS)]:
+                left_out.add(item)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:

@@ -16,7 +16,7 @@ from tests.client.programs import (
 from tests.support.jobs import RANKWATCH, Job, forked, torchrun, unique_name, watched
 from tests.support.ports import free_port
 
-pytestmark = pytest.mark.usefixtures("hook")
+pytestmark = [pytest.mark.usefixtures("hook"), pytest.mark.either_hook]
 
 JOINING = SCRIPTS / "joining.py"
 

@@ -44,6 +44,7 @@ def undelivered(job):
     return int(count)
 
 
+@pytest.mark.either_hook
 def test_with_no_server_run_warns_once_and_counts(tmp_path, port_of_ours):
     with Job(tmp_path, watched(url_of(port_of_ours), "job", scenario("short_then_wait"))) as job:
         job.wait_for_output("cannot report to the server")
@@ -55,6 +56,7 @@ def test_with_no_server_run_warns_once_and_counts(tmp_path, port_of_ours):
     assert undelivered(job) >= SHORT_JOB_EVENTS
 
 
+@pytest.mark.either_hook
 def test_with_no_server_init_warns_once_counts_and_leaves_no_thread(tmp_path, port_of_ours):
     env = {"RANKWATCH_SERVER": url_of(port_of_ours)}
     with Job(tmp_path, scenario("threads_at_exit"), env) as job:
@@ -67,6 +69,7 @@ def test_with_no_server_init_warns_once_counts_and_leaves_no_thread(tmp_path, po
     assert job.output.count("['MainThread']") == 2
 
 
+@pytest.mark.either_hook
 def test_a_server_that_never_answers_holds_nothing_up(tmp_path, port_of_ours):
     port_of_ours.listen()
     with Job(tmp_path, watched(url_of(port_of_ours), "job", scenario("short_then_wait"))) as job:
@@ -78,6 +81,7 @@ def test_a_server_that_never_answers_holds_nothing_up(tmp_path, port_of_ours):
     assert undelivered(job) >= SHORT_JOB_EVENTS
 
 
+@pytest.mark.either_hook
 def test_nothing_is_lost_while_the_server_is_away_or_the_agent_is_killed(tmp_path):
     with (
         ServerProcess(tmp_path) as server,
@@ -141,6 +145,7 @@ def test_in_tests_our_errors_are_raised(server, tmp_path):
     assert "trained" not in job.output
 
 
+@pytest.mark.either_hook
 def test_with_nowhere_to_put_the_ring_training_goes_on(server, tmp_path):
     command = watched(server.url, unique_name("no-ring"), scenario("short", ranks=1))
     with Job(tmp_path, command, {"RANKWATCH_RING_DIR": tmp_path / "missing"}) as job:

@@ -1,4 +1,4 @@
-"""Exit with work in flight, fork and many threads, in run after run. `--runs 100` does more."""
+"""Exit with work in flight, fork and many threads, in run after run."""
 
 import json
 import sys
@@ -14,7 +14,7 @@ RANKS = {"exit_in_flight": 2, "fork_in_flight": 1, "many_threads": 1}
 
 @pytest.mark.parametrize("name", RANKS)
 def test_every_run_ends_well_and_says_nothing(hook, tmp_path, pytestconfig, name):
-    runs = pytestconfig.getoption("runs")
+    runs = 100 if pytestconfig.getoption("thorough") else 4
     command = [sys.executable, "-m", "tests.native.repeats", name, runs]
     env = {"PYTHONPATH": Path(__file__).parents[2], "RANKWATCH_RECORD": tmp_path / "recording"}
     with Job(tmp_path, command, env) as job:

@@ -2,9 +2,12 @@
 
 import os
 import random
+import threading
 import time
 
 from rankwatch.client import job_folder
+from rankwatch.client.agent.ring_reader import RingReader
+from rankwatch.protocol.ring import Word
 from tests.client.programs import assert_nothing_left, warnings_of
 from tests.support.jobs import watched
 from tests.support.server import wait_until
@@ -34,6 +37,22 @@ def test_an_overflow_with_the_agent_stopped_and_then_killed_is_counted_exactly(s
         job.do(1010)
         job.kill_agent()
         assert end_and_account(server, job) == {"ring_full": 2 * (1000 - 63)}
+
+
+def test_an_agent_that_dies_while_the_ranks_wait_to_leave_is_replaced(server, tmp_path):
+    with Training(tmp_path, server.url) as job:
+        job.do(3)
+        wait_for_events(server, job.name, 2 * 3)
+        agent = job.agent()
+        agent.suspend()
+        readers = [RingReader(str(path)) for path in job.rings.glob("*/*.ring")]
+
+        def kill_when_they_wait():
+            wait_until(lambda: all(each.words[Word.CLOSING] for each in readers))
+            agent.kill()
+
+        threading.Thread(target=kill_when_they_wait).start()
+        assert end_and_account(server, job) == {}
 
 
 def test_run_restarts_the_agent_of_stopped_ranks_and_it_remembers_how_one_died(server, tmp_path):

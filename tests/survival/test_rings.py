@@ -19,6 +19,7 @@ from rankwatch.client.agent.spool import Spool
 from rankwatch.client.agent.streams import Stream
 from rankwatch.client.recorder import Call, Recorder
 from rankwatch.client.ring_writer import RingWriter
+from rankwatch.client.slots import Table
 from rankwatch.client.user_code import CodeMap
 from rankwatch.protocol.batch import encode_batch
 from rankwatch.protocol.blocks import MAX_EVENTS, FormatError, decode_block
@@ -216,7 +217,7 @@ def test_an_operation_that_was_logged_and_never_freed_stays_finished(tmp_path):
     record = host.memory[slot]
     host.recorder.finish(operation, State.COMPLETED)
     host.memory[slot] = record
-    host.recorder.writer.free_open.remove(operation.offset)
+    host.recorder.writer.slots.free[Table.OPEN].remove(operation.offset)
     for count in (0, 1, 0, 0, 5, 0):
         host.communicate(count)
         assert len(reader.read(0)[1]) == 0

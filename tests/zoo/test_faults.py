@@ -13,6 +13,7 @@ def test_the_zoo_has_every_kind():
     assert {scenario.kind for scenario in SCENARIOS.values()} == {None, *get_args(Kind)}
 
 
+@pytest.mark.either_hook
 @pytest.mark.parametrize("name", names_of(*get_args(Kind)))
 def test_a_fault_gets_its_one_finding(server, hook, name):
     run_and_check(server, name, hook)

@@ -8,6 +8,7 @@ from tests.support.server import ServerProcess, wait_until
 from tests.zoo.observing import check, follow, names_of, run_and_check
 
 
+@pytest.mark.either_hook
 @pytest.mark.parametrize("name", [name for name in names_of(None) if name != "steady"])
 def test_a_healthy_job_raises_no_alarm(server, hook, name):
     run_and_check(server, name, hook)
