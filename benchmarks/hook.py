@@ -27,8 +27,10 @@ from torch.distributed.fsdp import fully_shard
 
 import rankwatch
 from rankwatch.client import session
+from rankwatch.client.pytorch import dispatcher
 from rankwatch.client.pytorch.native.build import Build
 from rankwatch.client.pytorch.native.builder import build_now
+from rankwatch.client.pytorch.operators import Codes, find_operators
 from rankwatch.demo.processes import agents_under
 from rankwatch.protocol import recording
 from rankwatch.protocol.blocks import decode_block
@@ -36,7 +38,7 @@ from rankwatch.protocol.facts import Process
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, State
 
 HOOKS = {"native hook": "native", "Python hook": "python"}
-WAYS = ("bare", "bare again", *HOOKS, "torch.profiler", "DETAIL")
+WAYS = ("bare", "bare again", *HOOKS, "empty Python hook", "torch.profiler", "DETAIL")
 WORKLOADS = {"all_reduce": (1, 2000), "ddp": (2, 3), "fsdp2": (2, 3)}  # ranks; calls in a turn
 CLOCKS = {"thread's CPU": time.thread_time, "wall": time.perf_counter}
 
@@ -74,6 +76,8 @@ def be_rank(way: str, workload: str, rank: int, folder: Path, line: Connection) 
         settings = {"HOOK": HOOKS[way], "RECORD": folder, "RING_DIR": folder, "PY_SPY": "off"}
         os.environ.update({f"RANKWATCH_{name}": str(value) for name, value in settings.items()})
         rankwatch.init(job="benchmark")
+    if way == "empty Python hook":  # what PyTorch itself charges for a kernel in Python
+        _library = dispatcher.install(torch, find_operators(torch, Codes(torch)), lambda: None)
     if way == "DETAIL":
         dist.set_debug_level(dist.DebugLevel.DETAIL)
     ranks, calls = WORKLOADS[workload]
@@ -184,7 +188,7 @@ def report(workload: str, clock: str, launches: list[dict[str, list[Turn]]]) -> 
     print(f"{workload}, {clock} time: median; times the bare call (range of the launches' medians)")
     for way in WAYS:
         if any(way not in each for each in launches):
-            print(f"  {way:16}PyTorch crashes")
+            print(f"  {way:19}PyTorch crashes")
             continue
         time_us = statistics.median(turn[clock] for each in launches for turn in each[way])
         ratios = [
@@ -193,7 +197,7 @@ def report(workload: str, clock: str, launches: list[dict[str, list[Turn]]]) -> 
         ]
         medians = [statistics.median(each) for each in ratios]
         ratio = statistics.median(ratio for each in ratios for ratio in each)
-        print(f"  {way:16}{time_us:11,.1f} us  {ratio:.3f} ({min(medians):.3f}-{max(medians):.3f})")
+        print(f"  {way:19}{time_us:11,.1f} us  {ratio:.3f} ({min(medians):.3f}-{max(medians):.3f})")
 
 
 def main() -> None:

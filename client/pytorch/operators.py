@@ -124,7 +124,8 @@ class Operator:
         flags = 0 if first.is_cpu else Flag.DEVICE
         if self._may_be_uneven and self._is_uneven(args):
             flags |= Flag.UNEVEN
-        reduction = None if self.reduction is None else args[self.reduction].op()
+        # Not `.op()`, which first fails as an attribute, at twice the cost.
+        reduction = None if self.reduction is None else args[self.reduction]._get_method("op")()
         tag = 0 if self.tag is None else args[self.tag]
         if len(tensors) > 1:
             return self._call(tensors, peer, tag, reduction), flags

@@ -65,9 +65,11 @@ class Works {
     if (may_leak) recorder_.hold(operation->record.site, Held::UNWAITED_WORK, operation->record.id);
     Guard guard(mutex_);
     handles_[work].swap(handle);
+    has_handles_ = true;
   }
 
   HandlePtr find(const void* work) {
+    if (!has_handles_) return nullptr;
     Guard guard(mutex_);
     auto found = handles_.find(work);
     return found == handles_.end() ? nullptr : found->second;
@@ -93,8 +95,10 @@ class Works {
 
   // Python let go of the handle, or a new Work has its address.
   void dropped(const void* work) {
+    if (!has_handles_) return;
     std::unique_lock lock(mutex_);
     auto entry = handles_.extract(work);
+    has_handles_ = !handles_.empty();
     lock.unlock();
     if (!entry) return;
     Handle& handle = *entry.mapped();
@@ -142,6 +146,7 @@ class Works {
   Recorder& recorder_;
   std::mutex mutex_;
   std::unordered_map<const void*, HandlePtr> handles_;  // by the Work's address
+  std::atomic<bool> has_handles_{false};  // a synchronous call makes none, and so needs no lock
   std::map<Lane*, OperationPtr> unseen_;
   std::set<std::type_index> futureless_;
 };
