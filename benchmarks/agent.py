@@ -136,7 +136,7 @@ def measure_start() -> None:
         "import rankwatch": ("import rankwatch", {}),
         "a process under `rankwatch run` that joins no job": ("pass", under_run),
     }.items():
-        added_ms = [cpu_ms(*case) - cpu_ms("pass", {}) for _ in range(30)]
+        added_ms = [cpu_ms(*case) - cpu_ms("pass", {}) for _ in range(200)]
         low, median, high = statistics.quantiles(added_ms)
         print(f"{label}: {median:.1f} ms of CPU more (quartiles {low:.1f} and {high:.1f})")
 
