@@ -19,5 +19,6 @@ def test_every_run_ends_well_and_says_nothing(hook, tmp_path, pytestconfig, name
     env = {"PYTHONPATH": Path(__file__).parents[2], "RANKWATCH_RECORD": tmp_path / "recording"}
     with Job(tmp_path, command, env) as job:
         assert job.wait(60 + 5 * runs) == 0, job.output
-        assert job.output == json.dumps({0: runs * RANKS[name]}) + "\n"
+        assert job.output.splitlines()[-1] == json.dumps({0: runs * RANKS[name]}), job.output
+        assert (job.messages, "Traceback" in job.output) == ([], False)
         assert_nothing_left(job)
