@@ -3,6 +3,7 @@
 Its ranks are forked from one `import torch`, and then end as scripts do. It prints how they ended.
 """
 
+import ctypes
 import gc
 import json
 import os
@@ -79,6 +80,9 @@ JOBS = {"exit_in_flight": 2, "fork_in_flight": 1, "many_threads": 1}
 def main(name, runs):
     torch.set_num_threads(1)
     KEPT.append(torch.zeros(10_000))
+    # Unwatched too, PyTorch aborts in about one exit of a hundred: Gloo's thread drops the tensor's
+    # last C++ reference, and so asks for the GIL as Python ends. A view that stays prevents that.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(KEPT[0].view(-1)))
     gc.freeze()
     size, running, endings = JOBS[name], 0, Counter()
     for run in range(runs):
