@@ -1,6 +1,6 @@
 """What watching adds to a PyTorch job, beside torch.profiler and TORCH_DISTRIBUTED_DEBUG=DETAIL.
 
-    python benchmarks/hook.py [--launches 5] [--rounds 12] [all_reduce] [ddp] [fsdp2]
+    python benchmarks/hook.py [--launches 5] [--rounds 10] [all_reduce] [ddp] [fsdp2]
 
 Each way is a Gloo job of its own, and they take short turns in random order. A turn is compared
 with the bare job's in the same round. A second bare job shows the noise. A watched job's agent runs
@@ -204,7 +204,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--launches", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=10)
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
