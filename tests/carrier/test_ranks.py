@@ -112,7 +112,8 @@ def test_a_job_that_dies_of_a_barriers_timeout_names_the_absent_rank(scenario):
     for message in given_up.results([0, 2]):
         assert message.startswith("BarrierTimeout")
         assert message.endswith("rank 1 is absent")
-    assert given_up.verdict("failed") == [("stall", [1], [0, 2])]
+    # The job has failed with the first timeout, and the second may come in a later report.
+    wait_until(lambda: given_up.verdict("failed") == [("stall", [1], [0, 2])], 15)
     given_up.go_on()
     given_up.results()
     assert given_up.verdict("failed") == [("stall", [1], [0, 2])]
