@@ -13,6 +13,8 @@ demo: .venv/.installed
 
 test: .venv/.installed-dev
 	@.ci/install-system-packages chromium g++ iproute2 postgresql
+	@# The tests start a thousand processes, which may be forbidden to cache what they compile.
+	$(BIN)/python -m compileall -q client collectives migrations rankwatch server
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.installed-dev node_modules/.package-lock.json
