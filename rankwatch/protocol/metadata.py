@@ -85,6 +85,7 @@ class Process(RankMetadata):
     settings: dict[str, str] = field(default_factory=dict)
     address: str = ""  # what the host's name resolves to; looked up when a connection is stuck
     hang_after_s: float = 0.0  # the job's own threshold, or 0 for the server's
+    kill_after_s: float = 0.0  # how long a hang may last, or 0 if the rank is only observed
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,9 +237,32 @@ class RasReport(RankMetadata):
     lines: list[str]
 
 
+@dataclass(frozen=True, slots=True)
+class FlightDump(RankMetadata):
+    """What PyTorch's Flight Recorder held before a hung job was killed."""
+
+    backend: Literal["nccl", "gloo"]
+    packed: str  # JSON, deflated, in Base64
+
+    @property
+    def key(self) -> str:
+        return f"{self.rank:07}/{self.backend}"
+
+
+@dataclass(frozen=True, slots=True)
+class HostKill(RankMetadata):
+    """How far a host has followed a kill order. It names the host's lowest rank."""
+
+    order: int
+    stacks: int  # how many of its ranks gave one
+    dumps: int
+    killed_us: int = 0  # 0 while it only has sent those
+    killed: list[int] = field(default_factory=list)  # ranks
+
+
 Metadata = (
     Group | Site | Process | Connection | Ending | Handling | DeviceError | Stack | Splits | Loss
-    | Member | Links | RasReport
+    | Member | Links | RasReport | FlightDump | HostKill
 )  # fmt: skip
 
 METADATA_TYPES: dict[str, type[Metadata]] = {
@@ -255,5 +279,7 @@ METADATA_TYPES: dict[str, type[Metadata]] = {
     "member": Member,
     "links": Links,
     "ras": RasReport,
+    "flight_dump": FlightDump,
+    "host_kill": HostKill,
 }
 METADATA_KINDS = {metadata_type: kind for kind, metadata_type in METADATA_TYPES.items()}

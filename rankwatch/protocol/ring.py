@@ -15,9 +15,10 @@ REPLACED_KINDS = ("stack", "handling", "thread_dump")
 # The NCCL plugin's files: its ring, if a hook has the rank's own, and its network connections.
 DIRECT_SUFFIX = ".direct"
 LINKS_SUFFIX = ".links"
+DUMP_KIND = "flight_dump"  # a file like those of REPLACED_KINDS, which is read only before a kill
 SUFFIXES = (
     *(RING_SUFFIX, NOTES_SUFFIX, DIRECT_SUFFIX, DIRECT_SUFFIX + NOTES_SUFFIX, LINKS_SUFFIX),
-    *(f".{kind}" for kind in REPLACED_KINDS),
+    *(f".{kind}" for kind in (*REPLACED_KINDS, DUMP_KIND)),
 )
 HEADER_BYTES = 512
 SPLITS_BYTES = 1 << 17  # after the log: the splits of the latest all_to_all calls
@@ -68,6 +69,7 @@ class Word:
     RECORDING_OFFSETS = 43
     # The agent's: when the training thread last moved, while only side threads have since; else 0.
     TRAINING_PROGRESS_NS = 56
+    DUMP_REQUEST = 57  # the agent's: changes when it wants the Flight Recorder's dumps
     # The NCCL plugin writes these.
     HAS_DIRECT_RING = 62  # 1 once it has a ring beside this one
     UNLAUNCHED_NS = 63  # since when a call that only its launch will describe has not launched

@@ -9,6 +9,7 @@ from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import (
     MAX_SETTING_S,
     Group,
+    HostKill,
     Member,
     Metadata,
     Process,
@@ -42,7 +43,8 @@ _MAX_STEP = (1 << 32) - 1
 MAX_NAME_CHARS = 255
 MAX_TEXT_CHARS = 4096
 MAX_ITEMS = 1024
-_LONG_TEXTS = {"traceback": 1 << 16, "members": 8 << 20, "stack": 1 << 13}
+MAX_DUMP_CHARS = 2 << 20
+_LONG_TEXTS = {"traceback": 1 << 16, "members": 8 << 20, "stack": 1 << 13, "packed": MAX_DUMP_CHARS}
 _WIDE_NUMBERS = ("id", "group", "duration_ns")
 _EVENT_CODES = {"op": {*Op}, "dtype": {*Dtype}, "reduction": {*Reduction}, "state": {*State}}
 _SHORT_COLUMN_ROWS = 1024  # `argmin` starts far sooner than `min`, but copies a table's column
@@ -80,6 +82,10 @@ def check_metadata(entry: Metadata, world_size: int) -> None:
         raise FormatError(f"a metadata entry names rank {entry.rank} in a world of {world_size}")
     if isinstance(entry, Process) and not 0 <= entry.hang_after_s <= MAX_SETTING_S:
         raise FormatError(f"hang_after_s must be from 0 to {MAX_SETTING_S}")
+    if isinstance(entry, Process) and not 0 <= entry.kill_after_s <= MAX_SETTING_S:
+        raise FormatError(f"kill_after_s must be from 0 to {MAX_SETTING_S}")
+    if isinstance(entry, HostKill) and not all(0 <= each < world_size for each in entry.killed):
+        raise FormatError(f"a killed rank is outside a world of {world_size}")
     if isinstance(entry, Member) and not 0 <= entry.index < entry.size <= world_size:
         raise FormatError(f"a member is {entry.index} of {entry.size} in a world of {world_size}")
     if isinstance(entry, Group):

@@ -16,6 +16,7 @@ from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api.errors import error_response, unavailable_response
 from rankwatch.server.incidents import Reason
+from rankwatch.server.ingest.kill_order import with_kill_order
 from rankwatch.server.ingest.validate import sender_of
 from rankwatch.server.ingest.writer import BatchWriter, PendingBatch
 from rankwatch.server.metrics import Counters
@@ -86,7 +87,8 @@ class IngestRoute:
         period_s = report_period_s(
             pending.world_size, hang_after_s, is_moving=result.new_events > 0
         )
-        return _acknowledgement(result.attempt, hang_after_s, result.new_stream, period_s)
+        answer = _acknowledgement(result.attempt, hang_after_s, result.new_stream, period_s)
+        return with_kill_order(answer, result) if result.kill_order else answer
 
     async def _read_body(self, receive: Receive, chunks: list[bytes]) -> None:
         """Read the body into `chunks`, with a deadline: a dead host must not hold queue space."""

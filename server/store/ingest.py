@@ -118,6 +118,7 @@ class AttemptWriter:
             offset_us=row.offset_us,
             new_blocks=len(fresh),
             new_events=sum(block.events for block in fresh),
+            kill_order=job.kill_order,
         )
 
     def flush(self) -> None:

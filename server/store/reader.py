@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from rankwatch.protocol.metadata import (
     METADATA_KINDS,
     METADATA_TYPES,
+    FlightDump,
     Group,
     Member,
     Metadata,
@@ -93,8 +94,9 @@ class Reader:
         return {reason: Incident(count, detail) for reason, count, detail in rows}
 
     def metadata(self, job_id: int, after: int = 0) -> list[StoredMetadata[Metadata]]:
-        """The metadata written after a position, oldest first."""
+        """The metadata written after a position, oldest first, without the bulky dumps."""
         query = _METADATA.where(metadata.c.job_id == job_id, metadata.c.position > after)
+        query = query.where(metadata.c.kind != METADATA_KINDS[FlightDump])
         return self._metadata(query.order_by(metadata.c.position, metadata.c.kind, metadata.c.key))
 
     def metadata_of(

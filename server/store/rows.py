@@ -38,6 +38,7 @@ class Job:
     fresh_until_us: int
     step: int | None
     steps_per_s: float | None
+    kill_order: str | None
 
     @classmethod
     def from_row(cls, row: Sequence[Any]) -> "Job":
@@ -139,3 +140,4 @@ class WriteResult(NamedTuple):
     offset_us: int
     new_blocks: int
     new_events: int
+    kill_order: str | None = None

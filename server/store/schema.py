@@ -38,6 +38,7 @@ jobs = sa.Table(
     # As of the verdict. Imported attempts, and those of schema 1, have only those of `tallies`.
     sa.Column("step", sa.BigInteger),
     sa.Column("steps_per_s", sa.Double),
+    sa.Column("kill_order", sa.Text),  # JSON, for the answers to its batches; see kill_order.py
     sa.UniqueConstraint("name", "attempt", name="jobs_by_name"),
     sa.Index("jobs_by_settled", "settled"),
     sqlite_autoincrement=True,

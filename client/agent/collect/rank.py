@@ -64,8 +64,9 @@ class LaunchedRank:
         self._ending = Ending(rank)
         self.threads = RankThreads(process.pid)
         self._stacks = StackBuilder(rank, code_map)
+        self.stack_taken_us = 0
         self._stack_asked_us = 0
-        self._stack_is_pending = False
+        self.stack_is_pending = False
 
     def collect(self, stack_after_us: int) -> Reading:
         """The present state, and the events that finished since the last call."""
@@ -105,10 +106,10 @@ class LaunchedRank:
             shortest_us, longest_us = _STACK_PERIODS_US
             period_us = min(max((now_us - progress_us) // 4, shortest_us), longest_us)
             due = self._stack_asked_us < progress_us or now_us - self._stack_asked_us > period_us
-            if due and now_us - progress_us > stack_after_us and not self._stack_is_pending:
+            if due and now_us - progress_us > stack_after_us and not self.stack_is_pending:
                 if self._stack_asked_us < progress_us:
                     self._stacks.forget()
-                self._ask_for_stack(now_us)
+                self.ask_for_stack(now_us)
 
     def _report_exit(self) -> None:
         if self._ending.exited_us:
@@ -128,14 +129,14 @@ class LaunchedRank:
         self._ending = ending
         self.new_metadata.append(ending)
 
-    def _ask_for_stack(self, now_us: int) -> None:
+    def ask_for_stack(self, now_us: int) -> None:
         self._stack_asked_us = now_us
-        self._stack_is_pending = True
+        self.stack_is_pending = True
         pids = self.process.pid, self._stacks.awaited_pid
         self._probes.submit(lambda: dump_from_outside(*pids), self._on_outside_dump)
 
     def _on_outside_dump(self, dump: OutsideDump | Exception) -> None:
-        self._stack_is_pending = False
+        self.stack_is_pending = False
         if not isinstance(dump, Exception) and dump.threads:
             self._stacks.outside = dump
             self._report_stack()
@@ -151,6 +152,7 @@ class LaunchedRank:
             except FormatError:  # the rank's note was damaged
                 self._stacks.forget()
             else:
+                self.stack_taken_us = stack.taken_us
                 self.new_metadata.append(stack)
 
 
@@ -290,9 +292,9 @@ class JoinedRank(LaunchedRank):
         self.identity = replace(self.identity, address=address)
         self.new_metadata.append(self.identity)
 
-    def _ask_for_stack(self, now_us: int) -> None:
+    def ask_for_stack(self, now_us: int) -> None:
         self.ring.words[Word.STACK_REQUEST] = now_us
-        super()._ask_for_stack(now_us)
+        super().ask_for_stack(now_us)
 
     def _report_exit(self) -> None:
         status = self.process.wait_status

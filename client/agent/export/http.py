@@ -10,7 +10,9 @@ from rankwatch.client.agent.export.sender import Acknowledgement, DeliveryError,
 from rankwatch.client.settings import Settings
 from rankwatch.protocol.batch import Batch, encode_batch
 from rankwatch.protocol.endpoint import INGEST_PATH
+from rankwatch.protocol.kill_order import KillOrder
 from rankwatch.protocol.own_server import connection_to
+from rankwatch.protocol.parsing import parse
 from rankwatch.protocol.ring import Word
 
 _TIMEOUT_S = 10.0
@@ -63,11 +65,13 @@ class HttpDestination:
         with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
             answer = json.loads(text)
             if status == 200:
+                order = dict(answer).get("kill_order")
                 acknowledgement = Acknowledgement(
                     hang_after_s=float(answer["hang_after_s"]),
                     report_period_s=float(answer["report_period_s"]),
                     attempt=int(answer["attempt"]),
                     new_stream=bool(answer["new_stream"]),
+                    kill_order=parse(KillOrder, order, "the order") if order else None,
                 )
                 self._confirm()
                 return acknowledgement

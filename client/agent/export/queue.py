@@ -12,6 +12,7 @@ from rankwatch.client.agent.losses import Cause, Losses
 from rankwatch.protocol import tables
 from rankwatch.protocol.batch import MAX_BATCH_BLOCKS, MAX_BATCH_EVENTS
 from rankwatch.protocol.blocks import MAX_EVENTS, encode_block
+from rankwatch.protocol.kill_order import KillOrder
 from rankwatch.protocol.metadata import Group, Metadata
 from rankwatch.protocol.names import count_ranks
 from rankwatch.protocol.tables import Table
@@ -37,6 +38,7 @@ class DestinationQueue:
         self.blocks: dict[int, SpooledBlock] = {}  # by number, oldest first
         self.has_new_state = True  # a state that is newer than the last one taken
         self.attempt = 0  # as the server numbers them
+        self.kill_order: KillOrder | None = None  # from the last answer
         self.was_acknowledged = False
         self.flushed_ranks: set[int] = set()  # ranks whose final report was acknowledged
         self.losses = Losses()  # of this destination alone

@@ -14,6 +14,7 @@ from rankwatch.client.agent.export.queue import DestinationQueue
 from rankwatch.client.agent.export.spool import SpooledBlock
 from rankwatch.client.agent.losses import Cause
 from rankwatch.protocol.batch import Batch
+from rankwatch.protocol.kill_order import KillOrder
 
 _RETRY_DELAYS_S = (0.1, 2.0)
 _LONGEST_RETRY_AFTER_S = 30.0
@@ -33,6 +34,7 @@ class Acknowledgement:
     attempt: int = 0
     new_stream: bool = False  # it held nothing of this stream before
     wants_metadata: bool = False  # it asks for all of them again
+    kill_order: KillOrder | None = None
 
 
 class Failure(Enum):
@@ -170,7 +172,7 @@ class Sender:
         if answer.wants_metadata or (answer.new_stream and pending.was_acknowledged):
             stream.queue.resend_metadata(pending)
         pending.was_acknowledged = True
-        pending.attempt = answer.attempt
+        pending.attempt, pending.kill_order = answer.attempt, answer.kill_order
         if not batch.behind:
             pending.flushed_ranks |= closing
         shortest_s, longest_s = _REPORT_PERIODS_S
@@ -185,7 +187,7 @@ class Sender:
         self, stream: HostStream, batch: Batch, blocks: list[SpooledBlock], error: DeliveryError
     ) -> None:
         pending = self.pending(stream)
-        pending.has_new_state = True
+        pending.has_new_state, pending.kill_order = True, None
         self._failure = error.failure
         self._cause = str(error)
         self._batch_bytes = _BATCH_BYTES[0]

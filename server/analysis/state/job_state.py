@@ -161,7 +161,7 @@ class JobState:
                 self._links[entry.rank] = entry
             elif isinstance(entry, RasReport):
                 self._ras[entry.rank] = entry
-            elif entry.state == "failed":
+            elif isinstance(entry, Connection) and entry.state == "failed":
                 self._failed_connections[entry.rank] = entry
 
     def _observe_group(self, entry: Group) -> None:
