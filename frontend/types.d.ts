@@ -45,7 +45,7 @@ export type Leak = {
   what: string;
   site: string;
   count: number;
-  per_minute: number;
+  per_minute: number | null;
 };
 export type Lateness = {
   rank: number;

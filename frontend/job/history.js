@@ -23,24 +23,24 @@ export function History({ health, query, hostOf }) {
   if (!chosen) {
     return html`<${Card} title="Findings"><${Empty}>Nothing has been found in this attempt.<//><//>`;
   }
-  const firstUs = Math.min(health.started_us, ...rows.map((one) => one.opened_us));
-  const lastUs = Math.max(health.updated_us, ...rows.map((one) => one.closed_us ?? one.opened_us));
+  const firstUs = Math.min(health.started_us, ...rows.map((one) => one.began_us));
+  const lastUs = Math.max(health.updated_us, ...rows.map((one) => one.ended_us ?? one.opened_us));
   /** @param {number} us */
   const percent = (us) => `${(100 * us) / Math.max(1, lastUs - firstUs)}%`;
 
   /** @param {Finding} finding */
   function cells(finding) {
-    const { id, kind, open, culprits, summary, opened_us, closed_us } = finding;
-    const lastedUs = (closed_us ?? lastUs) - opened_us;
-    const from = Math.max(firstUs, opened_us - 30e6);
-    const around = { from, to: opened_us + Math.min(lastedUs, 30e6) + 2e6 };
-    const stretch = { right: percent(lastUs - opened_us - lastedUs), width: percent(lastedUs) };
+    const { id, kind, culprits, summary, began_us, ended_us, lasted_s } = finding;
+    const lastedUs = (ended_us ?? lastUs) - began_us;
+    const from = Math.max(firstUs, began_us - 10e6);
+    const around = { from, to: began_us + Math.min(lastedUs, 50e6) + 2e6 };
+    const stretch = { right: percent(lastUs - began_us - lastedUs), width: percent(lastedUs) };
     return [
       html`<span class="tag ${toneOf(finding)}">${spaced(kind)}</span>`,
       html`<a class="clamped" href=${changedUrl({ finding: id })}>${summary}</a>`,
       culprits.length ? formatRanks(culprits) : null,
-      formatMoment(opened_us),
-      open ? html`<strong>open</strong>` : formatDuration(lastedUs / 1e6),
+      formatMoment(began_us),
+      lasted_s === null ? html`<strong>open</strong>` : formatDuration(lasted_s),
       html`<a class="lifetime ${toneOf(finding)}" aria-label="Show on the timeline" title="Show on the timeline"
         href=${changedUrl({ view: "timeline", finding: null, ...around })}><i style=${stretch} /></a>`,
     ];
@@ -50,7 +50,7 @@ export function History({ health, query, hostOf }) {
   return html`
     <${Card} title="Findings" note="${plural(data.total, "finding")}, ${open || "none"} open${cut}">
       <${Table} label="History" rows=${rows} cells=${cells} limit=${8}
-        headings=${["Kind", "Summary", "Culprits", "#Found", "#Lasted", "In the job's life"]}
+        headings=${["Kind", "Summary", "Culprits", "#Began", "#Lasted", "In the job's life"]}
         classOf=${(/** @type {Finding} */ row) => (row === chosen ? "marked good" : "")} />
     <//>
     <${FindingCard} key=${chosen.id} finding=${chosen} ...${{ health, hostOf }} />

@@ -192,20 +192,20 @@ export function lane({ timeline, stretch, rowPx, rowCount }, xOf, pixelUs) {
     return label(name, LOOKS.span.colour, { ...top, x: xOf((fromUs + toUs) / 2) });
   });
 
-  const found = timeline.findings.filter(({ opened_us }) => inSight(opened_us)).slice(0, MAX_FLAGS);
+  const found = timeline.findings.filter(({ began_us }) => inSight(began_us)).slice(0, MAX_FLAGS);
   const flags = found.map((finding) =>
     label(spaced(finding.kind).toUpperCase(), "--card", {
       ...top,
-      x: xOf(finding.opened_us),
-      xanchor: stretch.endUs - finding.opened_us < 90 * pixelUs ? "right" : "left",
+      x: xOf(finding.began_us),
+      xanchor: stretch.endUs - finding.began_us < 90 * pixelUs ? "right" : "left",
       bgcolor: colourOf(`--${toneOf(finding)}`),
       font: { color: colourOf("--card"), size: 10, weight: 650 },
     }),
   );
   const poles = found.map((finding) => ({
     type: "line",
-    x0: xOf(finding.opened_us),
-    x1: xOf(finding.opened_us),
+    x0: xOf(finding.began_us),
+    x1: xOf(finding.began_us),
     y0: above(LANE_PX - 3),
     y1: rowCount - 0.5,
     line: { color: colourOf(`--${toneOf(finding)}`), width: 1.5 },

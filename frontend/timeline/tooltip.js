@@ -81,11 +81,11 @@ function describeBin(scene, point) {
 function describeLane(scene, point) {
   const { findings, marks, steps } = scene.timeline;
   const { atUs, pixelUs } = placeAt(scene, point);
-  const finding = findings.find(({ opened_us }) => Math.abs(opened_us - atUs) < 60 * pixelUs);
+  const finding = findings.find(({ began_us }) => Math.abs(began_us - atUs) < 60 * pixelUs);
   if (finding)
     return {
       title: spaced(finding.kind),
-      pairs: [[formatClock(finding.opened_us), finding.summary]],
+      pairs: [[formatClock(finding.began_us), finding.summary]],
     };
   const reachUs = REACH_PX * pixelUs;
   const mark = marks.find(

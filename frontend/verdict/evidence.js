@@ -112,7 +112,7 @@ function leaksPanel(rows) {
     spaced(leak.what),
     code(leak.site),
     formatCount(leak.count),
-    formatCount(leak.per_minute),
+    leak.per_minute === null ? null : formatCount(leak.per_minute),
   ];
   return panel("What leaks", html`<${Table} label="Leaks" ...${{ headings, rows, cells }} />`);
 }

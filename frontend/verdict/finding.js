@@ -50,13 +50,13 @@ export function Answers({ finding, hostOf }) {
 
 /** @param {Props} props */
 function circumstances({ health, finding }) {
-  const { open, opened_us, closed_us, waiting } = finding;
+  const { open, began_us, lasted_s, waiting } = finding;
   const { stuck_s, timeout_in_s } = finding.evidence;
   const running = open && !hasEnded(health);
   return [
-    !health.imported && `found ${formatMoment(opened_us)}`,
-    closed_us && `recovered after ${formatDuration((closed_us - opened_us) / 1e6)}`,
-    stuck_s && `stuck for ${formatDuration(stuck_s)}`,
+    !health.imported && `began ${formatMoment(began_us)}`,
+    lasted_s && `recovered after ${formatDuration(lasted_s)}`,
+    open && stuck_s && `stuck for ${formatDuration(stuck_s)}`,
     waiting.length && `${plural(waiting.length, "rank")} held up`,
     running && timeout_in_s && `the framework times out in ${formatDuration(timeout_in_s)}`,
   ].filter(Boolean);

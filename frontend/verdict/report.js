@@ -48,9 +48,11 @@ export function reportOf(health, finding, hostOf) {
     ["Host", hosts.slice(0, 16).join(", ") + (only?.pid ? ` (pid ${only.pid})` : "")],
     ["Line", sites.join("; ")],
     ["Waiting", waiting.length && nameRanks(waiting)],
-    ["Stuck for", stuck_s && formatDuration(stuck_s)],
+    ["Stuck for", finding.open && stuck_s && formatDuration(stuck_s)],
+    ["Lasted", finding.lasted_s && formatDuration(finding.lasted_s)],
+    ["Began", !health.imported && new Date(finding.began_us / 1000).toISOString()],
     ["Found", new Date(finding.opened_us / 1000).toISOString()],
-    ["Recovered", finding.closed_us && new Date(finding.closed_us / 1000).toISOString()],
+    ["Recovered", finding.ended_us && new Date(finding.ended_us / 1000).toISOString()],
     ["Dropped events", health.dropped_events && formatCount(health.dropped_events)],
     ["Note", health.note],
   ];

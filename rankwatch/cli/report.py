@@ -65,7 +65,10 @@ def format_health(health: Mapping[str, Any]) -> str:
     if closed:
         closed.sort(key=lambda finding: finding.get("opened_us", 0))
         lines += ["", f"Recovered from {health['closed_findings']}:"]
-        lines += [f"  {each['kind']}: {each['summary']}" for each in closed[-_SHOWN_CLOSED:]]
+        lines += [
+            f"  {each['kind']}{_lasted(each)}: {each['summary']}"
+            for each in closed[-_SHOWN_CLOSED:]
+        ]
     return "\n".join(map(printable, lines))
 
 
@@ -79,6 +82,12 @@ def format_jobs(jobs: Sequence[Mapping[str, Any]]) -> str:
         printable(f"{name:{width}}  {status:8}  {size:>5}  {summary or ''}".rstrip())
         for name, status, size, summary in rows
     )
+
+
+def _lasted(finding: Mapping[str, Any]) -> str:
+    if not (seconds := round(finding.get("lasted_s") or 0)):
+        return ""
+    return f", which lasted {seconds} s" if seconds < 120 else f", which lasted {seconds // 60} min"
 
 
 def _details(finding: Mapping[str, Any]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rankwatch.protocol.endpoint import job_page_url
 from rankwatch.protocol.names import content_id, storable
+from rankwatch.server.analysis import wording
 from rankwatch.server.analysis.findings import Finding, Record
 from rankwatch.server.analysis.rules import finding_document
 from rankwatch.server.store import Job, Transition
@@ -68,7 +69,9 @@ def for_slack(message: Document) -> Document:
         headline = f"🔴 {subject}: {kind}.{status}"
         paragraphs = [headline, finding["summary"], finding["advice"]]
     else:
-        headline = f"🟢 {subject}: {kind} is over.{status}"
+        lasted = finding.get("lasted_s")  # a message that waits since an upgrade has none
+        after = f" after {wording.duration(round(lasted) * 1e6)}" if lasted and lasted >= 1 else ""
+        headline = f"🟢 {subject}: {kind} is over{after}.{status}"
         paragraphs = [headline, f"It was: {finding['summary']}"]
     texts: list[Document] = [
         {"type": "plain_text", "text": _escaped(each), "emoji": False}

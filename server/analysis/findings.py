@@ -44,6 +44,8 @@ class Finding:
     summary: str
     advice: str
     evidence: dict[str, Any] = field(default_factory=dict)
+    began_us: int | None = None  # when the trouble began, if the rule can tell
+    ended_us: int | None = None  # when it was last seen, if that is before the rule lets go of it
 
     @property
     def urgency(self) -> int:
@@ -65,6 +67,22 @@ class Record:
     @property
     def open(self) -> bool:
         return self.closed_us is None
+
+    @property
+    def began_us(self) -> int:
+        """When the trouble began, which is before it was found."""
+        return min(self.finding.began_us or self.opened_us, self.opened_us)
+
+    @property
+    def ended_us(self) -> int | None:
+        """When the trouble was over, which is before the finding closed. None while it is open."""
+        if self.closed_us is None:
+            return None
+        return max(self.began_us, min(self.finding.ended_us or self.closed_us, self.closed_us))
+
+    @property
+    def lasted_s(self) -> float | None:
+        return None if self.ended_us is None else round((self.ended_us - self.began_us) / 1e6, 1)
 
 
 @dataclass(frozen=True, kw_only=True)

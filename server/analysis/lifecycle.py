@@ -47,6 +47,7 @@ class FindingHistory:
             if same:
                 finding = _no_less_urgent(finding, earlier[same[0]])
             id_ = same[0] if same else self._reopen_or_add(finding, now_us)
+            finding = _continued(finding, self._records[id_])
             earlier.pop(id_, None)
             frozen.discard(id_)
             current[id_] = finding
@@ -58,6 +59,7 @@ class FindingHistory:
                 self._records[id_] = replace(self._records[id_], finding=finding)
             else:
                 finding = _recovered(finding) if _has_gone_on(finding, diagnosis) else finding
+                finding = replace(finding, ended_us=finding.ended_us or self._last_seen_us(id_))
                 self._records[id_] = replace(self._records[id_], finding=finding, closed_us=now_us)
         self._open = dict(sorted(current.items(), key=lambda item: not item[1].halts))
         closed = [record for record in self._records.values() if not record.open]
@@ -80,14 +82,30 @@ class FindingHistory:
         self._records[id_] = Record(id=id_, finding=finding, opened_us=now_us)
         return id_
 
+    def _last_seen_us(self, id_: int) -> int | None:
+        """When its rule last returned it. After a restart, a hang's evidence tells."""
+        record = self._records[id_]
+        if id_ in self._seen_us or not (stuck_s := record.finding.evidence.get("stuck_s")):
+            return self._seen_us.get(id_)
+        return max(record.opened_us, record.began_us + int(stuck_s) * 1_000_000)
+
     def _lingers(self, id_: int, kind: str, diagnosis: Diagnosis, now_us: int) -> bool:
         """Whether a finding stays open although its rule no longer returns it."""
         if category_of(kind) == "error":
             return True
         if diagnosis.was_stopped or (kind == "leak" and diagnosis.ended):  # all was released
             return False
-        unseen_us = now_us - self._seen_us.setdefault(id_, now_us)
-        return category_of(kind) == "trend" and unseen_us < _TREND_GRACE_US
+        if category_of(kind) != "trend":
+            return False
+        return now_us - self._seen_us.setdefault(id_, now_us) < _TREND_GRACE_US
+
+
+def _continued(finding: Finding, record: Record) -> Finding:
+    """The finding, with what its record already knows. A fault begins only once."""
+    carry_over = rule_of(finding.kind).carry_over
+    if carry_over and record.finding.kind == finding.kind:
+        finding = carry_over(record.finding, finding)
+    return replace(finding, began_us=record.began_us)
 
 
 def _cannot_recover(finding: Finding, diagnosis: Diagnosis) -> bool:

@@ -62,8 +62,8 @@ def analyze_offline(job: OfflineInput) -> Verdict:
         notes = entry_times.notes()
     findings += find_stragglers(context)
     findings.sort(key=lambda finding: not finding.halts)
-    records = [
-        Record(id=id_, finding=finding, opened_us=job.end_us)
+    records = [  # files need not have times, so a finding is dated at their end
+        Record(id=id_, finding=replace(finding, began_us=None), opened_us=job.end_us)
         for id_, finding in enumerate(findings, 1)
     ]
     status = _status(job, context, findings, undecided=bool(waits or outdated.any()))

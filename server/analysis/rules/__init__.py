@@ -49,6 +49,7 @@ def kinds_of(*categories: Category) -> list[str]:
 
 def finding_document(record: Record) -> dict[str, Any]:
     """A finding as the API, the webhook and `rankwatch analyze` give it."""
-    times = {"open": record.open, "opened_us": record.opened_us, "closed_us": record.closed_us}
+    names = ("open", "began_us", "opened_us", "ended_us", "closed_us", "lasted_s")
+    times = {name: getattr(record, name) for name in names}
     category = category_of(record.finding.kind)
     return {"id": record.id, **vars(record.finding), "category": category, **times}

@@ -28,6 +28,8 @@ class Rule:
     find: Callable[[Context], list[Finding]]
     # Whether a new finding continues an earlier one of this kind. A trend has one unless this says.
     is_same: Callable[[Finding, Finding], bool] | None = None
+    # The new finding, completed by what only the earlier one knows.
+    carry_over: Callable[[Finding, Finding], Finding] | None = None
 
 
 def hang_finding(
@@ -59,5 +61,18 @@ def hang_finding(
         summary=wording.sentence(summary),
         advice=advice,
         evidence=evidence.of_hang(waits, culprits, waiting, hops, stuck_us) | (details or {}),
+        began_us=_stuck_since_us(context, culprits, op, stuck_us),
         **({} if op is None else evidence.place(waits, op)),
     )
+
+
+def _stuck_since_us(
+    context: Context, culprits: list[int], op: int | None, stuck_us: int
+) -> int | None:
+    """When a hang began: `stuck_us` before the reports that it was measured by."""
+    if not context.snapshot.has_clock:
+        return None
+    exits = context.exits
+    is_heard = (exits.reported & ~exits.silent & ~exits.exited)[culprits]
+    latest_us = context.snapshot.taken_us.max() if op is None else context.waits.until_us[op]
+    return int(exits.observed_us[culprits][is_heard].min(initial=latest_us) - stuck_us)

@@ -7,13 +7,14 @@ made one collective too many, which is a `mismatch`.
 """
 
 import signal
+from dataclasses import replace
 
 import numpy as np
 
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed, mask_of
+from rankwatch.server.analysis.arrays import NEVER, listed, mask_of
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
 from rankwatch.server.analysis.known_errors import OWN_EXCEPTION_ADVICE, advice_on
@@ -58,7 +59,7 @@ def _dead_rank(context: Context, dead: Column) -> Finding:
         summary += f", leaving {left_waiting} in {evidence.place_phrase(waits, op)}"
     stuck_us = int((waits.until_us - waits.since_us)[direct].max(initial=0))
     details = {"killed_from_outside": bool(context.exits.killed[dead].all())}
-    return hang_finding(
+    finding = hang_finding(
         context,
         "dead_rank",
         culprits,
@@ -70,6 +71,8 @@ def _dead_rank(context: Context, dead: Column) -> Finding:
         op=op,
         details=details,
     )
+    ended_us = int(context.exits.ended_us[first])  # one whose device has failed may still run
+    return replace(finding, began_us=ended_us) if ended_us < NEVER else finding
 
 
 def _describe_death(context: Context, rank: int) -> tuple[str, str]:

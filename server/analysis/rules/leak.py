@@ -4,6 +4,8 @@ One call site has 16 or more unreleased, made in 5 or more rounds, and their num
 2 to 10 s, depending on what they are. The culprits are the ranks on which it grows.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from rankwatch.protocol.tables import Column, Table
@@ -93,7 +95,6 @@ def _leak(context: Context, rows: Table) -> Finding:
     while len(remaining) and len(leaks) < _MAX_SITES:
         worst = remaining[np.argmax(remaining["count"])]
         alike = remaining["site"] == worst["site"]
-        minutes = max(int(worst["last_us"] - worst["first_us"]), 1) / 60e6
         leaks.append(
             {
                 "ranks": distinct(remaining["rank"][alike]).tolist(),
@@ -101,7 +102,7 @@ def _leak(context: Context, rows: Table) -> Finding:
                 "site": snapshot.site(worst["site"]),
                 "stack": snapshot.sites.stack(int(worst["site"])),
                 "count": int(worst["count"]),
-                "per_minute": round((int(worst["count"]) - 1) / minutes, 1),
+                "per_minute": _per_minute(worst),
             }
         )
         remaining = remaining.compress(~alike)
@@ -111,27 +112,59 @@ def _leak(context: Context, rows: Table) -> Finding:
     site = snapshot.site_phrase(worst["site"])
     summary = (
         f"{wording.subject(ranks, 'has', 'have up to')} {worst['count']:,} {what}"
-        f"{f', made at {site}' * bool(site)}, "
-        f"and the number grows by {leaks[0]['per_minute']:,.0f} a minute"
+        f"{f', made at {site}' * bool(site)}"
     )
+    is_over = bool((context.exits.exited | context.exits.ended_well)[ranks].all())
     return Finding(
         kind="leak",
         halts=False,
         culprits=distinct(rows["rank"]).tolist(),
         op="create_group" if worst["kind"] == LeakKind.GROUP else None,
-        summary=wording.sentence(summary),
+        summary=wording.sentence(summary + _growth(leaks[0]["per_minute"], is_over=is_over)),
         advice=advice,
-        evidence={"leaks": leaks},
+        evidence={"leaks": leaks, "is_over": is_over},
+        began_us=int(rows["first_us"].min()),
     )
 
 
-def _share_a_site(old: Finding, new: Finding) -> bool:
-    """Compares the innermost frames, since the one that is shown can change with a new stack."""
-    sites = [
-        {(leak.get("stack") or [leak["site"]])[-1] for leak in each.evidence["leaks"]}
-        for each in (old, new)
+def _per_minute(row: np.void) -> float | None:
+    """How fast they were made, or None if they were all dropped at once, as at a script's end."""
+    made, span_us = int(row["count"]) - 1, int(row["last_us"] - row["first_us"])
+    if row["kind"] == LeakKind.DROPPED_WORK:  # its times are those of the drops
+        made = min(made, int(row["last_operation"] - row["first_operation"]))
+    return round(made * 60e6 / span_us, 1) if made >= _MIN_ROUNDS - 1 and span_us > 0 else None
+
+
+def _growth(per_minute: float | None, *, is_over: bool) -> str:
+    if per_minute is None:
+        return ""
+    rate = f"{per_minute:,.0f} a minute" if per_minute >= 2 else f"{per_minute * 60:,.0f} an hour"
+    return f", and the number {'grew' if is_over else 'grows'} by {rate}"
+
+
+def _keep_rates(old: Finding, new: Finding) -> Finding:
+    """Handles that were held, and are then dropped at once, keep the rate at which they grew."""
+    rates = {_innermost(leak): leak["per_minute"] for leak in old.evidence["leaks"]}
+    leaks = [
+        leak | {"per_minute": leak["per_minute"] or rates.get(_innermost(leak))}
+        for leak in new.evidence["leaks"]
     ]
+    summary = new.summary
+    if new.evidence["leaks"][0]["per_minute"] is None:
+        growth = _growth(leaks[0]["per_minute"], is_over=new.evidence["is_over"])
+        summary = wording.sentence(summary.removesuffix(".") + growth)
+    return replace(new, summary=summary, evidence=new.evidence | {"leaks": leaks})
+
+
+def _innermost(leak: Evidence) -> str | None:
+    """Identifies a leak, since the frame that is shown can change with a new stack."""
+    frame: str | None = (leak.get("stack") or [leak["site"]])[-1]
+    return frame
+
+
+def _share_a_site(old: Finding, new: Finding) -> bool:
+    sites = [set(map(_innermost, each.evidence["leaks"])) for each in (old, new)]
     return bool(sites[0] & sites[1])
 
 
-RULE = Rule("leak", "trend", find_leaks, is_same=_share_a_site)
+RULE = Rule("leak", "trend", find_leaks, is_same=_share_a_site, carry_over=_keep_rates)

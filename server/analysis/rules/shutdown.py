@@ -58,6 +58,7 @@ def find_shutdown_faults(context: Context) -> list[Finding]:
             "stuck_s": int(age_us.max() // 1_000_000),
             "ranks": evidence.describe_ranks(snapshot, ranks),
         },
+        began_us=int(exits.ended_us[lingering].min()),
     )
     return [finding]
 
@@ -95,6 +96,7 @@ def _stuck_teardown(context: Context, rows: Column, oldest: int, stuck_us: int) 
                 snapshot, (absent if len(absent) else inside).tolist()
             ),
         },
+        began_us=int(snapshot.taken_us[snapshot.open["rank"][oldest]]) - stuck_us,
     )
 
 

@@ -52,6 +52,8 @@ def find_silent_hosts(context: Context) -> list[Finding]:
         op=op,
         details=details,
     )
+    if hosts:
+        finding = replace(finding, began_us=int(snapshot.taken_us[exits.silent].min()))
     return [finding if culprits else replace(finding, halts=False, evidence=details)]
 
 

@@ -60,7 +60,8 @@ def find_slowdown(context: Context) -> list[Finding]:
     shares = (late["share"] for each in stragglers for late in each.evidence["lateness"])
     if sum(shares) >= _EXPLAINED * (1 - 1 / times):
         return []
-    return [_slowdown(before, now, int(slow["at_us"][0]))]
+    last_slow_us = points["at_us"][1:][step_us * 2 >= before["step"] + now["step"]].max()
+    return [_slowdown(before, now, int(slow["at_us"][0]), int(last_slow_us))]
 
 
 def _per_step(points: Table, name: str) -> Column:
@@ -92,7 +93,9 @@ def _some_have_stopped(context: Context, slow: Table) -> bool:
     return bool((abs(progress_us - began_us) < _MIN_SLOW_US // 2).any())
 
 
-def _slowdown(before: dict[str, float], now: dict[str, float], since_us: int) -> Finding:
+def _slowdown(
+    before: dict[str, float], now: dict[str, float], since_us: int, until_us: int
+) -> Finding:
     grew = max(_ADVICE, key=lambda part: now[part] - before[part])
     summary = (
         f"the job is {now['step'] / before['step']:.1f} times slower than it was: a step takes "
@@ -116,6 +119,8 @@ def _slowdown(before: dict[str, float], now: dict[str, float], since_us: int) ->
         summary=wording.sentence(summary),
         advice=advice,
         evidence={"grew": grew, "since_us": since_us, **times_ms},
+        began_us=since_us,
+        ended_us=until_us,
     )
 
 

@@ -57,17 +57,17 @@ class _Trace:
 
     def add_findings(self) -> None:
         window = self._source
-        for record in sorted(self._source.records, key=lambda record: record.opened_us):
+        for record in sorted(self._source.records, key=lambda record: record.began_us):
             finding = record.finding
-            end_us = record.closed_us or self._source.job.updated_us
-            if record.opened_us <= window.end_us and (record.open or end_us >= window.start_us):
+            end_us = record.ended_us or self._source.job.updated_us
+            if record.began_us <= window.end_us and (record.open or end_us >= window.start_us):
                 arguments = {
                     "summary": finding.summary,
                     "advice": finding.advice,
                     "culprits": format_ranks(finding.culprits),
                     "open": record.open,
                 }
-                self._add(_FINDINGS, "findings", finding.kind, record.opened_us, end_us, arguments)
+                self._add(_FINDINGS, "findings", finding.kind, record.began_us, end_us, arguments)
 
     def add_events(self, events: Table, *, is_open: bool) -> None:
         for words, rank, step, seq, enqueued_us, started_us, end_us in self._calls.rows(events):

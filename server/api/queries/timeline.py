@@ -13,6 +13,7 @@ from rankwatch.server.analysis.matching.blocked_time import BlockedTime, is_time
 from rankwatch.server.analysis.rules import category_of
 from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.api import schemas
+from rankwatch.server.api.queries.findings import records_touching
 from rankwatch.server.api.queries.heatmap import Grid
 from rankwatch.server.api.queries.operations import Labels, read_open
 from rankwatch.server.api.queries.selection import Selection, find_blocks, load
@@ -225,7 +226,7 @@ class TimelineReader:
         ]
 
     def _finding_marks(self) -> list[schemas.FindingMark]:
-        jobs = self._reader.jobs
+        records = records_touching(self._reader, self._job, self._start_us, self._end_us)
         return [
             schemas.FindingMark(
                 id=record.id,
@@ -233,10 +234,9 @@ class TimelineReader:
                 category=category_of(record.finding.kind),
                 summary=record.finding.summary,
                 culprits=format_ranks(record.finding.culprits),
+                began_us=record.began_us,
                 opened_us=record.opened_us,
                 closed_us=record.closed_us,
             )
-            for record in jobs.records_between(
-                self._job.id, self._start_us, self._end_us, _MAX_MARKS
-            )
+            for record in records
         ]

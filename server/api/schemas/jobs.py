@@ -106,8 +106,11 @@ class Finding(BaseModel):
     summary: str
     advice: str
     evidence: dict[str, Any]
-    opened_us: int
-    closed_us: int | None
+    began_us: int = Field(description="When the trouble began.")
+    opened_us: int = Field(description="When it was found.")
+    ended_us: int | None = Field(description="When the trouble was over. Null while it is open.")
+    closed_us: int | None = Field(description="When that was noticed.")
+    lasted_s: float | None = Field(description="From `began_us` to `ended_us`.")
 
 
 class FindingPage(Page):

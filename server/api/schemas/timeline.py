@@ -50,6 +50,7 @@ class FindingMark(BaseModel):
     category: Category
     summary: str
     culprits: RankSet
+    began_us: int
     opened_us: int
     closed_us: int | None
 

@@ -55,7 +55,7 @@ def merge_repeated(findings: list[Finding]) -> list[Finding]:
 
 
 def _conclude(context: Context, conflict: Conflict) -> Finding:
-    finding, waits = conflict.finding, context.waits
+    finding, waits = replace(conflict.finding, began_us=conflict.at_us or None), context.waits
     if not conflict.halts:
         advice = f"The job went on, so its results since then may be wrong. {finding.advice}"
         ranks = evidence.describe_ranks(context.snapshot, finding.culprits)
@@ -69,6 +69,8 @@ def _conclude(context: Context, conflict: Conflict) -> Finding:
     stuck_us = int((waits.until_us - waits.since_us)[conflict.ops].max(initial=0))
     # The chain leaves out the mismatch itself, whose members are not in one call.
     details = evidence.of_hang(waits, finding.culprits, waiting, hops, stuck_us, nearest_hops=1)
+    if conflict.ops.any() and not finding.began_us:
+        finding = replace(finding, began_us=int(waits.since_us[conflict.ops].min()))
     return replace(finding, waiting=listed(waiting), evidence=finding.evidence | details)
 
 

@@ -12,6 +12,7 @@ long as the median stage of its pipeline, or if most of a group does so beside t
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -190,7 +191,9 @@ def _straggler(
             "on all ranks at the same step."
         )
     columns = (rows["rank"], group, typical_us, share, gc_share)
-    return _finding(context, columns, waiting, site, summary, advice)
+    finding = _finding(context, columns, waiting, site, summary, advice)
+    began_us, ended_us = rows["first_late_us"].min(), rows["last_late_us"].max()
+    return replace(finding, began_us=int(began_us), ended_us=int(ended_us))
 
 
 def _long_work(context: Context, slow: SlowRanks) -> Finding:
@@ -213,7 +216,15 @@ def _long_work(context: Context, slow: SlowRanks) -> Finding:
         f"which costs {slow.share[worst]:.0%} of the job's time"
     )
     columns = (slow.rank, slow.group, slow.late_us, slow.share, np.zeros(len(slow.rank)))
-    return _finding(context, columns, slow.waiting, site, summary, advice)
+    finding = _finding(context, columns, slow.waiting, site, summary, advice)
+    # Arrivals do not show these ranks, so Performance takes their lateness from here.
+    by_work = {
+        "late_ms": (slow.late_us / 1000).round().astype(int).tolist(),
+        "share": slow.share.round(2).tolist(),
+    }
+    return replace(
+        finding, evidence=finding.evidence | {"by_work": by_work}, began_us=slow.began_us
+    )
 
 
 def _subject(context: Context, ranks: Column, verb: str) -> str:

@@ -39,6 +39,7 @@ class SlowRanks(NamedTuple):
     site: Column
     waiting: Column  # a mask
     are_stages: bool
+    began_us: int  # the start of the work that was compared
 
 
 class _Comparison:
@@ -50,6 +51,7 @@ class _Comparison:
         # A suspect's work is rather underrated, and that of the rank it is compared with overrated.
         least_us, most_us = work.recurring_us(_MIN_GAPS), work.recurring_us(_IGNORED_GAPS + 1)
         self.least_us, self._most_us = least_us.sum(axis=1), np.maximum(most_us.sum(axis=1), 1)
+        self._progress_us = snapshot.heartbeats["progress_us"]
         self._covered_us = np.maximum(work.covered_us, 1)
         self.share = self._most_us / self._covered_us
         self.gap_us, self.site = work.main_gap(least_us, 1 / 2)
@@ -78,8 +80,9 @@ class _Comparison:
         rank, first = np.unique(rank, return_index=True)
         _, times, cost = self.compare(rank, other[first])
         late_us, waiting = self.gap_us[rank] * (1 - 1 / times), mask_of(waiting, len(self.share))
+        began_us = int((self._progress_us - self._covered_us)[rank].min())
         return SlowRanks(
-            rank, group[first], times, late_us, cost, self.site[rank], waiting, are_stages
+            rank, group[first], times, late_us, cost, self.site[rank], waiting, are_stages, began_us
         )
 
 
