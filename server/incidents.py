@@ -39,7 +39,7 @@ NOTES: dict[Reason, str] = {
 }
 _MAX_PENDING = 10_000
 
-Subject = int | Origin  # an attempt's id, or the sender of a batch that was not stored
+Subject = int | tuple[str, Origin]  # an attempt's id, or an unstored batch's team and sender
 
 
 @dataclass(frozen=True)

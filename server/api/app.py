@@ -4,27 +4,30 @@ import time
 from typing import Any
 from urllib.parse import urlsplit
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from starlette.datastructures import MutableHeaders
-from starlette.responses import RedirectResponse
+from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rankwatch import __version__
 from rankwatch.protocol.endpoint import INGEST_PATH
+from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api import errors, schemas
-from rankwatch.server.api.auth import Authorizer
-from rankwatch.server.api.routes import admin, imports, jobs, metrics, pages
+from rankwatch.server.api.auth import Authorizer, Caller, bearer_token, is_public
+from rankwatch.server.api.routes import admin, imports, jobs, metrics, pages, teams
+from rankwatch.server.api.scope import refuse_unscoped
+from rankwatch.server.api.token_cache import TokenCache
 from rankwatch.server.metrics import Counters
 from rankwatch.server.retention import RetentionPolicy
-from rankwatch.server.store import Store
+from rankwatch.server.store import Store, UnavailableError
 
 _BINARY_BODY = {
     "required": True,
     "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
 }
-_TOKEN = {"type": "http", "scheme": "bearer", "description": "If the server has a --token."}
+_TOKEN = {"type": "http", "scheme": "bearer", "description": "The server's, or a team's."}
 # Another site may neither run an answer as a script, nor frame the page to steer its buttons.
 _GUARDS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "SAMEORIGIN"}
 
@@ -42,7 +45,9 @@ class Application:
         self._authorizer = authorizer
         self._sub_path = urlsplit(authorizer.public_url).path
         self._ingest = ingest
+        self._tokens = TokenCache(store.database)
         self._api = _build_api(store)
+        self._api.state.tokens = self._tokens
         self._api.state.counters = counters
         self._api.state.limits = limits
         self._api.state.retention = retention
@@ -55,12 +60,21 @@ class Application:
             if scope["path"].startswith(f"{sub_path}/"):
                 scope["path"] = scope["path"].removeprefix(sub_path)
                 scope["raw_path"] = scope["raw_path"].removeprefix(sub_path.encode())
-        if (refusal := self._authorizer.refusal(scope)) is not None:
-            return await refusal(scope, receive, _guarded(send))
+        if not isinstance(outcome := await self._admit(scope), Caller):
+            return await outcome(scope, receive, _guarded(send))
+        scope["auth"] = outcome
         self.last_request_s = time.monotonic()
         if scope["path"] == INGEST_PATH:
+            scope["team"] = outcome.team or NO_TEAM
             return await self._ingest(scope, receive, send)
         return await self._api(scope, receive, _guarded(send))
+
+    async def _admit(self, scope: Scope) -> Caller | Response:
+        try:
+            token = "" if is_public(scope) else bearer_token(scope)
+            return self._authorizer.admit(scope, await self._tokens.find(token))
+        except UnavailableError as error:
+            return errors.unavailable_response(error)
 
 
 def _guarded(send: Send) -> Send:
@@ -87,6 +101,7 @@ def _build_api(store: Store) -> FastAPI:
         version=__version__,
         description="Times are epoch microseconds. Ranks are global.",
         responses=errors.REFUSALS,
+        dependencies=[Depends(refuse_unscoped)],
         docs_url=None,  # both of these pages load from a CDN
         redoc_url=None,
     )
@@ -100,7 +115,7 @@ def _build_api(store: Store) -> FastAPI:
             status="ok", service="rankwatch", version=__version__, time_us=clock.now_us()
         )
 
-    for routes in (metrics, jobs, admin, imports):
+    for routes in (metrics, jobs, admin, imports, teams):
         api.include_router(routes.router)
     api.add_api_route(  # for the schema alone: Application hands this path to IngestRoute itself
         INGEST_PATH,

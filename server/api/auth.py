@@ -5,13 +5,17 @@ import ipaddress
 import socket
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.responses import Response
 from starlette.types import Scope
 
+from rankwatch.protocol.endpoint import INGEST_PATH
 from rankwatch.protocol.sockets import is_own, owner_of_connection
+from rankwatch.protocol.teams import NO_TEAM, Role
 from rankwatch.server.api.errors import error_response
+from rankwatch.server.store.tokens import StoredToken
 
 # The pages' own files, which hold no data.
 _PUBLIC_PATHS = ("/", "/docs", "/healthz", "/favicon.ico")
@@ -26,6 +30,15 @@ _OTHER_USER = (
 Headers = dict[bytes, bytes]
 
 
+class Caller(NamedTuple):
+    team: str | None  # whose jobs it reaches; None is every team's
+    role: Role
+    has_token: bool = True
+
+
+_PUBLIC = Caller(NO_TEAM, "report", has_token=False)  # the pages' files do not ask who it is
+
+
 @dataclass(frozen=True, kw_only=True)
 class Authorizer:
     token: str = field(default="", repr=False)
@@ -35,26 +48,42 @@ class Authorizer:
     allowed_hosts: tuple[str, ...] = ()  # in lower case; "*" is any
     public_url: str = ""
 
-    def refusal(self, scope: Scope) -> Response | None:
-        """The answer to a request that may not pass, or None."""
-        path, headers = scope["path"], dict(scope["headers"])
+    def admit(self, scope: Scope, team_token: StoredToken | None = None) -> Caller | Response:
+        """The caller, or the answer that refuses it. `team_token` is the request's, if known."""
         reads = scope["method"] in _READING_METHODS
-        if self.token:
-            public = reads and (path in _PUBLIC_PATHS or path.startswith(_PUBLIC_PREFIXES))
-            return None if public else self._check_token(headers, reads)
-        if not (self.allow_anonymous or (reads and path == "/healthz") or _is_own_user(scope)):
-            return error_response(403, _OTHER_USER)
-        return self._check_site(headers, reads)
+        if not self.token:
+            is_probe = reads and scope["path"] == "/healthz"
+            if not (self.allow_anonymous or is_probe or _is_own_user(scope)):
+                return error_response(403, _OTHER_USER)
+            if (refusal := self._check_site(dict(scope["headers"]), reads)) is not None:
+                return refusal
+        if is_public(scope):
+            return _PUBLIC
+        caller = self._identify(scope, team_token)
+        if not isinstance(caller, Caller):
+            return caller
+        if caller.role == "report" and scope["path"] != INGEST_PATH:
+            return error_response(403, "this token can only report; use a `read` token to read")
+        if caller.role == "read" and not reads:
+            return error_response(403, "this token is read-only")
+        return caller
 
-    def _check_token(self, headers: Headers, reads: bool) -> Response | None:
-        scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-        given = given.strip() if scheme.lower() == b"bearer" else b""
+    def _identify(self, scope: Scope, team_token: StoredToken | None) -> Caller | Response:
+        if team_token is not None:
+            if team_token.revoked_us is not None:
+                return _unauthorized("the token has been revoked")
+            return Caller(team_token.team, team_token.role)
+        if not self.token:
+            # The database may be that of a server with teams, whose jobs are not for everyone.
+            return Caller(NO_TEAM if self.allow_anonymous else None, "admin", has_token=False)
+        given = bearer_token(scope).encode("latin-1")
         if hmac.compare_digest(given, self.token.encode()):
-            return None
+            return Caller(None, "admin")
         if given and hmac.compare_digest(given, self.read_token.encode()):
-            return None if reads else error_response(403, "this token is read-only")
-        detail = "the token is wrong" if given else "send the token as `Authorization: Bearer`"
-        return error_response(401, detail, {"WWW-Authenticate": "Bearer"})
+            return Caller(None, "read")
+        return _unauthorized(
+            "the token is wrong" if given else "send the token as `Authorization: Bearer`"
+        )
 
     def _check_site(self, headers: Headers, reads: bool) -> Response | None:
         """Refuse other sites' pages. One can reach us through its reader's browser: across
@@ -80,6 +109,22 @@ class Authorizer:
         return (
             error_response(403, "requests from other sites' pages are refused") if foreign else None
         )
+
+
+def is_public(scope: Scope) -> bool:
+    path = scope["path"]
+    is_page = path in _PUBLIC_PATHS or path.startswith(_PUBLIC_PREFIXES)
+    return is_page and scope["method"] in _READING_METHODS
+
+
+def bearer_token(scope: Scope) -> str:
+    header: bytes = dict(scope["headers"]).get(b"authorization", b"")
+    scheme, _, token = header.partition(b" ")
+    return token.strip().decode("latin-1") if scheme.lower() == b"bearer" else ""
+
+
+def _unauthorized(detail: str) -> Response:
+    return error_response(401, detail, {"WWW-Authenticate": "Bearer"})
 
 
 def _is_own_user(scope: Scope) -> bool:

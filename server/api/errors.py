@@ -14,8 +14,8 @@ from rankwatch.server.store import UnavailableError
 _MAX_DETAIL_CHARS = 2000
 REFUSALS: dict[int | str, dict[str, Any]] = {
     400: {"content": {"text/plain": {}}, "description": "Not HTTP, or an address over 64 KiB."},
-    401: {"model": schemas.Problem, "description": "The token is missing or wrong."},
-    403: {"model": schemas.Problem, "description": "The token is read-only, or another site asks."},
+    401: {"model": schemas.Problem, "description": "The token is missing, wrong or revoked."},
+    403: {"model": schemas.Problem, "description": "The role forbids it, or another site asks."},
 }
 
 

@@ -37,12 +37,12 @@ class StoredUpload:
     note: str = ""  # for this answer alone
 
 
-def store_upload(store: Store, folder: Path, abandoned: threading.Event) -> StoredUpload:
+def store_upload(store: Store, folder: Path, team: str, abandoned: threading.Event) -> StoredUpload:
     """Store the upload in a folder. Raises UnusableError, TooLargeError and AbandonedError."""
     outcome, encoded = upload.read_answer(folder)
     recorded = [each for each in outcome.streams if each.recording.origin.job == outcome.name]
     files = {file["path"]: file for file in outcome.files}
-    late = [_late_stream(each, files, abandoned) for each in recorded]
+    late = [_late_stream(each, team, files, abandoned) for each in recorded]
     added = backfill(store, late) if late else {}
     for stream in recorded:
         for file in (files[path] for path in stream.shown_paths):
@@ -59,8 +59,10 @@ def store_upload(store: Store, folder: Path, abandoned: threading.Event) -> Stor
             job = reader.job_by_id(added[late[-1].origin].job_id)
         return StoredUpload(job, outcome.files, _added_note(added))
     with _naming:
-        name = _free_name(store, outcome)
-        batches = (_renamed(validate_batch(each), name) for each in _until(abandoned, encoded))
+        name = _free_name(store, outcome, team)
+        batches = (
+            _renamed(validate_batch(each, team), name) for each in _until(abandoned, encoded)
+        )
         job = store.import_job(batches, outcome.verdict)
     notes = [_added_note(added)] if added else []
     if outcome.is_named and name != outcome.name:
@@ -76,9 +78,10 @@ def _until(abandoned: threading.Event, items: Iterable[Item]) -> Iterator[Item]:
 
 
 def _late_stream(
-    stream: RecordedStream, files: dict[str, dict[str, Any]], abandoned: threading.Event
+    stream: RecordedStream, team: str, files: dict[str, dict[str, Any]], abandoned: threading.Event
 ) -> LateStream:
     return LateStream(
+        team=team,
         origin=stream.recording.origin,
         ranks=stream.ranks,
         started_us=stream.started_us,
@@ -119,17 +122,17 @@ def _added_note(added: dict[Origin, BackfillResult]) -> str:
     return f"Added {events:,} event{'s' * (events != 1)} to {where} that this server watched."
 
 
-def _free_name(store: Store, outcome: upload.ImportResult) -> str:
+def _free_name(store: Store, outcome: upload.ImportResult, team: str) -> str:
     """Name an import. Only a given name is shared with other attempts, and with no live one."""
     with store.reading() as reader:
         stem, suffix = outcome.name, ""
         if outcome.is_named:
-            if all(job.settled or job.imported for job in reader.jobs.attempts(stem)):
+            if all(job.settled or job.imported for job in reader.jobs.attempts(stem, team)):
                 return stem
             suffix = "-imported"
         suffixes = chain([suffix], (f"{suffix}-{number}" for number in count(2)))
         names = (stem[: MAX_JOB_NAME_CHARS - len(each)] + each for each in suffixes)
-        return next(name for name in names if reader.job(name) is None)
+        return next(name for name in names if reader.job(name, team=team) is None)
 
 
 def _renamed(batch: ValidBatch, name: str) -> ValidBatch:

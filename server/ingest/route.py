@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from rankwatch.protocol.batch import MAX_BATCH_BYTES, Origin
 from rankwatch.protocol.blocks import FormatError, TooLargeError
+from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.protocol.validation import UnknownCodeError
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Limits
@@ -52,18 +53,21 @@ class IngestRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         chunks: list[bytes] = []
+        team: str = scope.get("team", NO_TEAM)  # set from the token
         try:
-            response = await self._answer(scope, receive, chunks)
+            response = await self._answer(scope, receive, team, chunks)
         except ClientDisconnect:
-            self._count("batch_deferred", "the connection broke", chunks)
+            self._count("batch_deferred", "the connection broke", team, chunks)
             return
         except (TooLargeError, UnavailableError, asyncio.TimeoutError) as error:
-            response = self._refusal(error, chunks)
+            response = self._refusal(error, team, chunks)
         finally:
             self._counters.queued_bytes -= sum(map(len, chunks))
         await response(scope, receive, send)
 
-    async def _answer(self, scope: Scope, receive: Receive, chunks: list[bytes]) -> Response:
+    async def _answer(
+        self, scope: Scope, receive: Receive, team: str, chunks: list[bytes]
+    ) -> Response:
         if scope["method"] != "POST":
             return error_response(405, "batches are sent with POST", {"Allow": "POST"})
         received_us = clock.now_us()
@@ -76,14 +80,14 @@ class IngestRoute:
             raise TooLargeError(_TOO_LARGE)
         await self._read_body(receive, chunks)
         done = asyncio.get_running_loop().create_future()
-        pending = PendingBatch(b"".join(chunks), received_us, time.monotonic(), done)
+        pending = PendingBatch(b"".join(chunks), received_us, time.monotonic(), done, team)
         chunks[:] = [pending.body]
         self._writer.submit(pending)
-        with self._outages.storing(partial(sender_of, pending.body)):
+        with self._outages.storing(team, partial(sender_of, pending.body)):
             await done
         result, hang_after_s = pending.outcome, self._hang_after_s
         if not isinstance(result, WriteResult):
-            return self._refusal(result, chunks)
+            return self._refusal(result, team, chunks)
         period_s = report_period_s(
             pending.world_size, hang_after_s, is_moving=result.new_events > 0
         )
@@ -108,30 +112,32 @@ class IngestRoute:
             message = await asyncio.wait_for(receive(), deadline_s - time.monotonic())
         raise ClientDisconnect
 
-    def _refusal(self, error: Exception | None, chunks: list[bytes]) -> Response:
+    def _refusal(self, error: Exception | None, team: str, chunks: list[bytes]) -> Response:
         if isinstance(error, UnavailableError):
-            if origin := self._count("batch_deferred", str(error), chunks):
-                self._outages.defer(origin.stream)
+            if origin := self._count("batch_deferred", str(error), team, chunks):
+                self._outages.defer(team, origin.stream)
             return unavailable_response(error)
         if isinstance(error, asyncio.TimeoutError):
             detail = f"the batch took more than {_LONGEST_BODY_S:.0f} s to arrive"
-            self._count("batch_deferred", detail, chunks)
+            self._count("batch_deferred", detail, team, chunks)
             return error_response(408, detail, {"Connection": "close"})
         status, detail = 500, "rankwatch failed to store this batch; the server's log has the error"
         for kind, its_status in ((TooLargeError, 413), (FormatError, 400), (ConflictError, 409)):
             if isinstance(error, kind):
                 status, detail = its_status, str(error)
                 break
-        self._count("batch_refused", detail, chunks)
+        self._count("batch_refused", detail, team, chunks)
         if isinstance(error, UnknownCodeError):  # the job can then no longer read `healthy`
-            self._count("unknown_data", detail, chunks)
+            self._count("unknown_data", detail, team, chunks)
         return error_response(status, detail)
 
-    def _count(self, reason: Reason, cause: str, chunks: list[bytes]) -> Origin | None:
+    def _count(self, reason: Reason, cause: str, team: str, chunks: list[bytes]) -> Origin | None:
         """Record an incident for a batch that is not stored. Returns its sender, if known."""
         origin = sender_of(chunks[0]) if chunks else None
         self._counters.incidents.add(
-            origin, reason, detail=f"{origin.host}: {cause}" if origin else ""
+            (team, origin) if origin else None,
+            reason,
+            detail=f"{origin.host}: {cause}" if origin else "",
         )
         return origin
 

@@ -30,6 +30,7 @@ from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import METADATA_TYPES, Ending, Group, Metadata, Process, Site
 from rankwatch.protocol.names import count_ranks
 from rankwatch.protocol.tables import EVENT, LOSS_REASONS
+from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server.store.rows import SentBlock, ValidBatch
 
 MAX_BATCH_METADATA = 100_000
@@ -67,9 +68,9 @@ class UnpackedBatch(NamedTuple):
     expanded_bytes: int
 
 
-def validate_batch(body: bytes) -> ValidBatch:
+def validate_batch(body: bytes, team: str = NO_TEAM) -> ValidBatch:
     """Decode and check one batch. Raises FormatError, or its subclass TooLargeError."""
-    return check_together([unpack(body)])[0][0]
+    return check_together([unpack(body)], team)[0][0]
 
 
 def sender_of(body: bytes) -> Origin | None:
@@ -109,8 +110,10 @@ def unpack(body: bytes) -> UnpackedBatch:
     return UnpackedBatch(heading, metadata, encoded_state, state, [*blocks.values()], size_bytes)
 
 
-def check_together(batches: Sequence[UnpackedBatch]) -> tuple[list[ValidBatch], Events]:
-    """Check batches that share a world size. Returns them, and their blocks' events in order.
+def check_together(
+    batches: Sequence[UnpackedBatch], team: str = NO_TEAM
+) -> tuple[list[ValidBatch], Events]:
+    """Check batches that share a team and a world size. Returns them, and their events in order.
 
     Raises FormatError if any of them is wrong.
     """
@@ -141,6 +144,7 @@ def check_together(batches: Sequence[UnpackedBatch]) -> tuple[list[ValidBatch], 
                 raise FormatError("an event is more than a day later than the batch's sent_us")
         valid.append(
             ValidBatch(
+                team=team,
                 origin=batch.heading.origin,
                 clock=batch.heading.clock,
                 behind=batch.heading.behind,

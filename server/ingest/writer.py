@@ -13,6 +13,7 @@ import numpy as np
 
 from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.columns import Events
+from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server.ingest.validate import UnpackedBatch, check_together, unpack
 from rankwatch.server.metrics import Counters
 from rankwatch.server.monitor.event_reader import DecodedEvents, EventCache
@@ -36,6 +37,7 @@ class PendingBatch:
     received_us: int
     queued_s: float
     reply: Any  # whatever the caller needs to answer the request
+    team: str = NO_TEAM
     world_size: int = 0
     outcome: WriteResult | Exception | None = None
 
@@ -147,15 +149,15 @@ class BatchWriter:
             self._store_or_halve(left[len(left) // 2 :])
 
     def _check_and_store(self, batches: _Group) -> None:
-        by_job: dict[tuple[str, int], _Group] = {}
+        by_job: dict[tuple[str, str, int], _Group] = {}
         for pending, batch in batches:
-            key = batch.heading.origin.job, pending.world_size
+            key = pending.team, batch.heading.origin.job, pending.world_size
             by_job.setdefault(key, []).append((pending, batch))
         checked: list[tuple[PendingBatch, ValidBatch]] = []
         decoded = []
-        for group in by_job.values():
+        for (team, *_), group in by_job.items():
             queued, unpacked = zip(*group, strict=True)
-            valid, events = check_together(unpacked)
+            valid, events = check_together(unpacked, team)
             checked += zip(queued, valid, strict=True)
             decoded.append((queued, events))
         if not checked:

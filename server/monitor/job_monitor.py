@@ -77,8 +77,8 @@ class JobMonitor:
     def fencing_token(self) -> int:
         return self._job.fencing_token
 
-    def has_any_stream(self, streams: set[str]) -> bool:
-        return not self._reports.keys().isdisjoint(streams)
+    def has_any_stream(self, by_team: dict[str, set[str]]) -> bool:
+        return not self._reports.keys().isdisjoint(by_team.get(self._job.team, ()))
 
     def resume(self, now_us: int) -> None:
         """Count the hosts' silence from now, because the server could not take their batches."""

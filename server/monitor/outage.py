@@ -18,8 +18,8 @@ class OutageDetector:
         self._interrupted = False
         self._beat_s: float | None = None
         self._lock = threading.Lock()
-        self._waiting: dict[object, tuple[float, Callable[[], Origin | None]]] = {}
-        self._delayed: set[str] = set()
+        self._waiting: dict[object, tuple[float, str, Callable[[], Origin | None]]] = {}
+        self._delayed: dict[str, set[str]] = {}  # by team
 
     def interrupt(self) -> None:
         """Record that the server could take no host's batches."""
@@ -31,25 +31,25 @@ class OutageDetector:
             self.interrupt()
         self._beat_s = time.monotonic()
 
-    def defer(self, stream: str) -> None:
+    def defer(self, team: str, stream: str) -> None:
         """Record that a batch of this stream was put off."""
         with self._lock:
-            if len(self._delayed) < _MAX_STREAMS:
-                self._delayed.add(stream)
+            if len(streams := self._delayed.setdefault(team, set())) < _MAX_STREAMS:
+                streams.add(stream)
 
     @contextmanager
-    def storing(self, sender: Callable[[], Origin | None]) -> Iterator[None]:
+    def storing(self, team: str, sender: Callable[[], Origin | None]) -> Iterator[None]:
         """Time a batch's wait for the database, during which its agent sends nothing newer.
 
         Reading the sender takes time, so `sender` is called only if the wait is long.
         """
         key, began_s = object(), time.monotonic()
-        self._waiting[key] = began_s, sender
+        self._waiting[key] = began_s, team, sender
         try:
             yield
         finally:
             if _is_overdue(began_s) and (origin := sender()):
-                self.defer(origin.stream)
+                self.defer(team, origin.stream)
             del self._waiting[key]
 
     def was_interrupted(self) -> bool:
@@ -59,14 +59,14 @@ class OutageDetector:
             return True
         return self._beat_s is not None and _is_overdue(self._beat_s)
 
-    def take_delayed_streams(self) -> set[str]:
-        """The streams that the server keeps waiting now, or has since the last call."""
-        overdue = [
-            sender() for since_s, sender in self._waiting.copy().values() if _is_overdue(since_s)
-        ]
+    def take_delayed_streams(self) -> dict[str, set[str]]:
+        """By team, the streams that the server keeps waiting now, or has since the last call."""
+        for since_s, team, sender in self._waiting.copy().values():
+            if _is_overdue(since_s) and (origin := sender()):
+                self.defer(team, origin.stream)
         with self._lock:
-            delayed, self._delayed = self._delayed, set()
-        return delayed | {origin.stream for origin in overdue if origin}
+            delayed, self._delayed = self._delayed, {}
+        return delayed
 
 
 def _is_overdue(since_s: float) -> bool:

@@ -9,13 +9,18 @@ from rankwatch.server.clock import estimate_offset
 from rankwatch.server.store.database import lock_name
 from rankwatch.server.store.errors import ConflictError, UnavailableError
 from rankwatch.server.store.ingest import STREAM_COLUMNS, AttemptWriter, StreamRow, ranks_in
+from rankwatch.server.store.jobs import is_named
 from rankwatch.server.store.rows import Job, ValidBatch, WriteResult
 from rankwatch.server.store.schema import deleted_attempts, jobs, streams
 
 ReceivedBatch = tuple[ValidBatch, int]  # with the time at which it was received
 
 _FIRST_VERDICT_US = 15_000_000  # how long `starting` holds if no monitor takes the attempt
-_LIVE_NAMESAKES = sa.and_(jobs.c.name == sa.bindparam("name"), jobs.c.imported == sa.false())
+_LIVE_NAMESAKES = sa.and_(
+    jobs.c.name == sa.bindparam("name"),
+    jobs.c.team == sa.bindparam("team"),
+    jobs.c.imported == sa.false(),
+)
 _STREAM_SEARCHES = [
     sa.select(*STREAM_COLUMNS).where(
         streams.c.job_id.in_(sa.select(jobs.c.id).where(_LIVE_NAMESAKES, among)),
@@ -35,11 +40,11 @@ _LOCK_JOB = sa.select(jobs).where(jobs.c.id == sa.bindparam("id")).with_for_upda
 
 
 def write_batches(
-    connection: sa.Connection, name: str, received: Sequence[ReceivedBatch]
+    connection: sa.Connection, name: str, team: str, received: Sequence[ReceivedBatch]
 ) -> list[WriteResult | ConflictError]:
-    """Write batches that all have this job name."""
+    """Write batches that all have this job name and team."""
     lock_name(connection, name)  # the hosts of a launch all arrive at once
-    attempts = _Attempts(connection, name, {batch.origin.stream for batch, _ in received})
+    attempts = _Attempts(connection, name, team, {batch.origin.stream for batch, _ in received})
     outcomes: list[WriteResult | ConflictError] = []
     for batch, received_us in received:
         try:
@@ -51,14 +56,22 @@ def write_batches(
 
 
 def open_attempt(
-    connection: sa.Connection, origin: Origin, reported_us: int, *, imported: bool = False
+    connection: sa.Connection,
+    origin: Origin,
+    team: str,
+    reported_us: int,
+    *,
+    imported: bool = False,
 ) -> Job:
     """Insert a job's next attempt. The caller holds the lock on the job's name."""
-    named = jobs.c.name == origin.job
+    named = is_named(origin.job, team)
     attempts = connection.scalar(sa.select(sa.func.max(jobs.c.attempt)).where(named)) or 0
-    deleted = sa.select(deleted_attempts.c.attempt).where(deleted_attempts.c.name == origin.job)
+    deleted = sa.select(deleted_attempts.c.attempt).where(
+        deleted_attempts.c.name == origin.job, deleted_attempts.c.team == team
+    )
     attempts = max(attempts, connection.scalar(deleted) or 0)
     opening = jobs.insert().values(
+        team=team,
         name=origin.job,
         attempt=attempts + 1,
         launch=origin.launch,
@@ -107,15 +120,16 @@ class _AttemptRanks:
 class _Attempts:
     """Routes batches to the attempts of one job name, within one transaction."""
 
-    def __init__(self, connection: sa.Connection, name: str, expected: set[str]) -> None:
+    def __init__(self, connection: sa.Connection, name: str, team: str, expected: set[str]) -> None:
         self._connection = connection
+        self._named = {"name": name, "team": team}
         self._writers: dict[int, AttemptWriter] = {}
         self._writer_of_stream: dict[str, AttemptWriter] = {}
         self._ranks_by_job: dict[int, _AttemptRanks] = {}
         self._latest: dict[tuple[str, int], int | None] = {}  # by launch and world size
         for query in _STREAM_SEARCHES:
             if unknown := list(expected - self._writer_of_stream.keys()):
-                for values in connection.execute(query, {"name": name, "streams": unknown}).all():
+                for values in connection.execute(query, self._named | {"streams": unknown}).all():
                     row = StreamRow(*values)
                     writer = self._writer_of_stream[row.stream] = self._writer(row.job_id)
                     writer.streams[row.stream] = row
@@ -148,7 +162,7 @@ class _Attempts:
         offset_us = estimate_offset(batch.clock, received_us, None).value_us
         launch = (origin.launch, origin.world_size)
         if launch not in self._latest:
-            wanted = {"name": origin.job, "launch": origin.launch, "size": origin.world_size}
+            wanted = self._named | {"launch": origin.launch, "size": origin.world_size}
             self._latest[launch] = connection.scalar(_LATEST_OF_LAUNCH, wanted)
         if (latest := self._latest[launch]) is not None:
             writer = self._writer(latest)
@@ -156,6 +170,6 @@ class _Attempts:
                 self._ranks_by_job[latest] = _AttemptRanks(connection, writer)
             if self._ranks_by_job[latest].admits(batch, offset_us):
                 return writer
-        job = open_attempt(connection, origin, batch.clock.taken_us + offset_us)
+        job = open_attempt(connection, origin, batch.team, batch.clock.taken_us + offset_us)
         self._latest[launch] = job.id
         return self._writer(job.id)

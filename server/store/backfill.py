@@ -10,6 +10,7 @@ from rankwatch.protocol.batch import Origin
 from rankwatch.protocol.tables import LOSS_REASONS
 from rankwatch.server.store.database import allow_idling, lock_name
 from rankwatch.server.store.ingest import STREAM_COLUMNS, AttemptWriter, StreamRow, ranks_in
+from rankwatch.server.store.jobs import is_named
 from rankwatch.server.store.rows import Job, ValidBatch
 from rankwatch.server.store.schema import jobs, streams
 from rankwatch.server.store.store import Store
@@ -19,6 +20,7 @@ _LATEST_START_US = 60_000_000  # after an attempt's last report, for a host that
 
 @dataclass(frozen=True, kw_only=True)
 class LateStream:
+    team: str
     origin: Origin
     ranks: frozenset[int]
     started_us: int  # on the host's monotonic clock, as is the next
@@ -47,10 +49,11 @@ def backfill(store: Store, late: Sequence[LateStream]) -> dict[Origin, BackfillR
     return added
 
 
-def _watched_attempts(origin: Origin) -> sa.Select[tuple[object, ...]]:
+def _watched_attempts(stream: LateStream) -> sa.Select[tuple[object, ...]]:
+    origin = stream.origin
     return (
         sa.select(jobs)
-        .where(jobs.c.name == origin.job, jobs.c.imported == sa.false())
+        .where(is_named(origin.job, stream.team), jobs.c.imported == sa.false())
         .where(jobs.c.world_size == origin.world_size)
         .with_for_update(key_share=True)
     )
@@ -60,14 +63,14 @@ def _attempt_with_stream(connection: sa.Connection, stream: LateStream) -> Job |
     has_it = sa.exists().where(
         streams.c.job_id == jobs.c.id, streams.c.stream == stream.origin.stream
     )
-    row = connection.execute(_watched_attempts(stream.origin).where(has_it)).first()
+    row = connection.execute(_watched_attempts(stream).where(has_it)).first()
     return Job.from_row(row) if row else None
 
 
 def _attempt_without_ranks(connection: sa.Connection, stream: LateStream) -> Job | None:
     """An attempt of the same launch that ran at the same time, and has no report of these ranks."""
     started_us = stream.started_us + stream.offset_us
-    query = _watched_attempts(stream.origin).where(
+    query = _watched_attempts(stream).where(
         jobs.c.launch == stream.origin.launch,
         jobs.c.started_us <= stream.last_taken_us + stream.offset_us,
         jobs.c.updated_us >= started_us - _LATEST_START_US,

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from rankwatch.protocol.names import storable
 from rankwatch.server.incidents import Incident, Reason, Subject
 from rankwatch.server.store.database import upsert
+from rankwatch.server.store.jobs import is_named
 from rankwatch.server.store.schema import incidents, jobs, streams
 
 _MAX_DETAIL_CHARS = 500
@@ -39,9 +40,8 @@ def _job_id(connection: sa.Connection, subject: Subject) -> int | None:
     query: sa.Select[int] = sa.select(jobs.c.id).with_for_update(read=True, key_share=True)
     if isinstance(subject, int):
         return connection.scalar(query.where(jobs.c.id == subject))
-    has_stream = sa.exists().where(
-        streams.c.job_id == jobs.c.id, streams.c.stream == subject.stream
-    )
-    same_launch = (jobs.c.launch == subject.launch) & (jobs.c.world_size == subject.world_size)
-    query = query.where(jobs.c.name == subject.job, has_stream | (same_launch & ~jobs.c.settled))
+    team, origin = subject
+    has_stream = sa.exists().where(streams.c.job_id == jobs.c.id, streams.c.stream == origin.stream)
+    same_launch = (jobs.c.launch == origin.launch) & (jobs.c.world_size == origin.world_size)
+    query = query.where(is_named(origin.job, team), has_stream | (same_launch & ~jobs.c.settled))
     return connection.scalar(query.order_by(has_stream.desc(), jobs.c.attempt.desc()).limit(1))

@@ -56,6 +56,20 @@ class Freshness:
         return sa.case((is_running & (is_old | lacks_data), "unknown"), else_=jobs.c.status)
 
 
+def of_team(team: str | None) -> sa.ColumnElement[bool]:
+    """True for a team's attempts, or for all if `team` is None."""
+    return sa.true() if team is None else jobs.c.team == team
+
+
+def is_named(name: str, team: str) -> sa.ColumnElement[bool]:
+    return (jobs.c.name == name) & (jobs.c.team == team)
+
+
+def is_namesake(other: sa.FromClause) -> sa.ColumnElement[bool]:
+    """True where an alias of `jobs` is an attempt of the same job."""
+    return (other.c.name == jobs.c.name) & (other.c.team == jobs.c.team)
+
+
 def is_current() -> sa.ColumnElement[bool]:
     """True unless a later attempt replaces this one. An import replaces only an import, and an
     attempt does not replace one that still reported after it had started."""
@@ -65,7 +79,7 @@ def is_current() -> sa.ColumnElement[bool]:
     )
     ended_us = jobs.c.updated_us - sa.case((was_restarted, _TEARDOWN_US), else_=0)
     return ~sa.exists().where(
-        later.c.name == jobs.c.name,
+        is_namesake(later),
         later.c.attempt > jobs.c.attempt,
         jobs.c.imported | (~later.c.imported & (later.c.started_us >= ended_us)),
     )
@@ -93,6 +107,7 @@ class JobListing:
 
 @dataclass(frozen=True, kw_only=True)
 class JobQuery:
+    team: str | None  # None is every team
     name: str | None = None  # for all attempts of this name, and not the current ones
     search: str | None = None
     status: Status | None = None
@@ -109,7 +124,9 @@ class JobReader:
 
     def concurrent(self, job: Job, limit: int) -> list[JobListing]:
         """The other attempts of its name that are current and have not ended, newest first."""
-        others = self._select(sa.literal(0)).where(jobs.c.name == job.name, jobs.c.id != job.id)
+        others = self._select(sa.literal(0)).where(
+            is_named(job.name, job.team), jobs.c.id != job.id
+        )
         live = others.where(~jobs.c.settled, ~jobs.c.imported, is_current())
         return self._listings(live.order_by(jobs.c.attempt.desc()).limit(limit))
 
@@ -129,9 +146,14 @@ class JobReader:
         count = sa.select(sa.func.count()).select_from(jobs).where(*self._conditions(query))
         return self._connection.scalar(count) or 0
 
-    def attempts(self, name: str) -> list[Job]:
-        query = sa.select(jobs).where(jobs.c.name == name).order_by(jobs.c.attempt)
+    def attempts(self, name: str, team: str) -> list[Job]:
+        query = sa.select(jobs).where(is_named(name, team)).order_by(jobs.c.attempt)
         return [Job.from_row(row) for row in self._connection.execute(query)]
+
+    def teams_with(self, name: str) -> list[str]:
+        """The teams that have a job of this name, in order, so NO_TEAM comes first."""
+        query = sa.select(jobs.c.team).where(jobs.c.name == name).distinct()
+        return sorted(self._connection.scalars(query))
 
     def hooks(self, job_id: int) -> dict[str, int]:
         """How many of the ranks that have joined use each hook."""
@@ -180,7 +202,9 @@ class JobReader:
 
     def earlier_pauses(self, job: Job, limit: int) -> list[Record]:
         """The latest stalls and pauses that ended in earlier attempts of this job."""
-        attempts = sa.select(jobs.c.id).where(jobs.c.name == job.name, jobs.c.attempt < job.attempt)
+        attempts = sa.select(jobs.c.id).where(
+            is_named(job.name, job.team), jobs.c.attempt < job.attempt
+        )
         query = sa.select(findings).where(
             findings.c.job_id.in_(attempts),
             findings.c.kind.in_(("stall", "busy")),
@@ -206,12 +230,13 @@ class JobReader:
     def _conditions(self, query: JobQuery) -> list[sa.ColumnElement[bool]]:
         conditions = [
             jobs.c.name != DELETED_NAME,
+            of_team(query.team),
             is_current() if query.name is None else jobs.c.name == query.name,
         ]
         if query.status:
             conditions.append(self._freshness.status == query.status)
         if query.search:
-            texts = jobs.c["name", "summary"]
+            texts = jobs.c["name", "team", "summary"]
             conditions.append(
                 sa.or_(*(each.icontains(query.search, autoescape=True) for each in texts))
             )
@@ -238,7 +263,7 @@ def read_records(connection: sa.Connection, query: sa.Executable) -> list[Record
 
 def _latest_attempt() -> sa.ScalarSelect[int]:
     namesake = jobs.alias("namesake")
-    latest = sa.select(sa.func.max(namesake.c.attempt)).where(namesake.c.name == jobs.c.name)
+    latest = sa.select(sa.func.max(namesake.c.attempt)).where(is_namesake(namesake))
     return latest.scalar_subquery()
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 import sqlalchemy as sa
 
-from rankwatch.server.store.jobs import is_current
+from rankwatch.server.store.jobs import is_current, is_namesake, of_team
 from rankwatch.server.store.reader import Reader
 from rankwatch.server.store.rows import Job
 from rankwatch.server.store.schema import findings, jobs, outbox
@@ -38,12 +38,12 @@ class DatabaseMetrics:
     waiting_messages: int
 
 
-def read_metrics(store: Store, since_us: int, max_jobs: int) -> DatabaseMetrics:
+def read_metrics(store: Store, since_us: int, max_jobs: int, team: str | None) -> DatabaseMetrics:
     later = jobs.alias("later")
     is_latest = ~sa.exists().where(
-        later.c.name == jobs.c.name, later.c.attempt > jobs.c.attempt, ~later.c.imported
+        is_namesake(later), later.c.attempt > jobs.c.attempt, ~later.c.imported
     )
-    recent = (jobs.c.updated_us >= since_us, ~jobs.c.imported, is_current())
+    recent = (jobs.c.updated_us >= since_us, ~jobs.c.imported, is_current(), of_team(team))
     freshness = store.freshness()
     urgency = sa.case(_URGENCY, value=freshness.status, else_=len(_URGENCY))
     statuses = sa.select(freshness.status.label("status")).where(*recent).subquery()
@@ -59,7 +59,8 @@ def read_metrics(store: Store, since_us: int, max_jobs: int) -> DatabaseMetrics:
         for job_id, body in connection.execute(bodies.order_by(findings.c.place)):
             found[job_id].append(msgspec.json.decode(body, type=OpenFinding))
         dropped = Reader(connection, freshness).dropped
-        waiting = sa.select(sa.func.count()).where(outbox.c.due_us.is_not(None))
+        waiting = sa.select(sa.func.count()).select_from(outbox.join(jobs))
+        waiting = waiting.where(outbox.c.due_us.is_not(None), of_team(team))
         return DatabaseMetrics(
             by_status={row[0]: row[1] for row in connection.execute(counts)},
             jobs=[

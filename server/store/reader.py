@@ -16,11 +16,12 @@ from rankwatch.protocol.metadata import (
     Metadata,
     RankMetadata,
 )
+from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server.analysis.findings import Record
 from rankwatch.server.analysis.state.communicators import Communicators
 from rankwatch.server.incidents import LOST_EVENTS, Incident, Reason
 from rankwatch.server.store.block_index import PAGE_BLOCKS, BlockIndex
-from rankwatch.server.store.jobs import Freshness, JobReader
+from rankwatch.server.store.jobs import Freshness, JobReader, is_named
 from rankwatch.server.store.rollups import RollupReader
 from rankwatch.server.store.rows import Block, Job, StoredMetadata, Stream
 from rankwatch.server.store.schema import (
@@ -54,9 +55,9 @@ class Reader:
     def unsettled_jobs(self) -> list[Job]:
         return self._jobs(sa.select(jobs).where(jobs.c.settled == sa.false()).order_by(jobs.c.id))
 
-    def job(self, name: str, attempt: int | None = None) -> Job | None:
+    def job(self, name: str, attempt: int | None = None, team: str = NO_TEAM) -> Job | None:
         """A name's attempt. By default the latest, but no import that came while another ran."""
-        query = sa.select(jobs).where(jobs.c.name == name).order_by(jobs.c.attempt.desc()).limit(1)
+        query = sa.select(jobs).where(is_named(name, team)).order_by(jobs.c.attempt.desc()).limit(1)
         if attempt is not None:
             query = query.where(jobs.c.attempt == attempt)
         job = next(iter(self._jobs(query)), None)

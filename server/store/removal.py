@@ -145,7 +145,7 @@ class Remover:
             unsent = outbox.c.job_id == job.id, outbox.c.due_us.is_not(None)
             connection.execute(outbox.delete().where(*unsent))
             higher = "deleted_attempts.attempt < excluded.attempt"
-            row = {"name": job.name, "attempt": job.attempt}
+            row = {"name": job.name, "team": job.team, "attempt": job.attempt}
             connection.execute(upsert(connection.dialect.name, deleted_attempts, higher), row)
         return True
 

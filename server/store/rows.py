@@ -10,6 +10,7 @@ from rankwatch.protocol.batch import Clock, HostState, Origin, decode_state
 from rankwatch.protocol.blocks import decode_blocks
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import Metadata
+from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server.analysis.findings import Record, Status
 
 SomeMetadata = TypeVar("SomeMetadata", bound=Metadata, covariant=True)
@@ -20,6 +21,7 @@ class Job:
     """One attempt."""
 
     id: int
+    team: str
     name: str
     attempt: int
     launch: str
@@ -129,6 +131,7 @@ class ValidBatch:
     first_event_us: int
     first_start_us: int | None  # of the processes in its metadata, as is the next
     first_exit_us: int | None
+    team: str = NO_TEAM  # that of the token it came with
 
 
 class WriteResult(NamedTuple):

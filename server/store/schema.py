@@ -16,6 +16,7 @@ jobs = sa.Table(
     "jobs",
     TABLES,
     sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("team", sa.Text, nullable=False, server_default=""),  # names are per team
     sa.Column("name", sa.Text, nullable=False),
     sa.Column("attempt", sa.Integer, nullable=False),
     sa.Column("launch", sa.Text, nullable=False),
@@ -39,7 +40,7 @@ jobs = sa.Table(
     sa.Column("step", sa.BigInteger),
     sa.Column("steps_per_s", sa.Double),
     sa.Column("kill_order", sa.Text),  # JSON, for the answers to its batches; see kill_order.py
-    sa.UniqueConstraint("name", "attempt", name="jobs_by_name"),
+    sa.UniqueConstraint("name", "team", "attempt", name="jobs_by_name"),
     sa.Index("jobs_by_settled", "settled"),
     sqlite_autoincrement=True,
 )
@@ -128,6 +129,8 @@ outbox = sa.Table(
     sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
     sa.Column("finding_id", sa.Integer, primary_key=True),
     sa.Column("number", sa.Integer, primary_key=True),  # odd for an opening, even for a closing
+    # The team whose webhook it goes to; empty for the server's.
+    sa.Column("team", sa.Text, primary_key=True, server_default=""),
     sa.Column("created_us", sa.BigInteger, nullable=False),
     sa.Column("tries", sa.Integer, nullable=False),
     sa.Column("due_us", sa.BigInteger),  # of the next try; null once sent or given up
@@ -198,7 +201,28 @@ deleted_attempts = sa.Table(
     "deleted_attempts",
     TABLES,
     sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("team", sa.Text, primary_key=True, server_default=""),
     sa.Column("attempt", sa.Integer, nullable=False),
+)
+
+tokens = sa.Table(
+    "tokens",
+    TABLES,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("team", sa.Text, nullable=False),
+    sa.Column("role", sa.Text, nullable=False),
+    sa.Column("note", sa.Text, nullable=False),
+    sa.Column("created_us", sa.BigInteger, nullable=False),
+    sa.Column("revoked_us", sa.BigInteger),
+    sa.Column("digest", sa.Text, nullable=False),  # SHA-256
+)
+
+team_webhooks = sa.Table(
+    "team_webhooks",
+    TABLES,
+    sa.Column("team", sa.Text, primary_key=True),
+    sa.Column("url", sa.Text, nullable=False),  # a secret
+    sa.Column("format", sa.Text),  # if null, the address decides
 )
 
 # Rows that only take up space; see reserve.py. With no index and no TOAST table, PostgreSQL can

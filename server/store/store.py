@@ -68,13 +68,13 @@ class Store:
 
     def ingest(self, received: Sequence[ReceivedBatch]) -> list[WriteResult | ConflictError]:
         """Store batches in their order, each with its time of arrival. On an error none stays."""
-        by_name: dict[str, list[int]] = {}
+        by_name: dict[tuple[str, str], list[int]] = {}
         for index, (batch, _) in enumerate(received):
-            by_name.setdefault(batch.origin.job, []).append(index)
+            by_name.setdefault((batch.origin.job, batch.team), []).append(index)
         outcomes: dict[int, WriteResult | ConflictError] = {}
         with self.database.writing() as connection:
-            for name, indices in sorted(by_name.items()):  # all replicas lock in one order
-                own = write_batches(connection, name, [received[index] for index in indices])
+            for named, indices in sorted(by_name.items()):  # all replicas lock in one order
+                own = write_batches(connection, *named, [received[index] for index in indices])
                 outcomes.update(zip(indices, own, strict=True))
         return [outcomes[index] for index in range(len(received))]
 
@@ -124,7 +124,7 @@ class Store:
             allow_idling(connection)
             lock_name(connection, origin.job)
             reported_us = times.taken_us + times.sent_epoch_us - times.sent_us
-            opened = open_attempt(connection, origin, reported_us, imported=True)
+            opened = open_attempt(connection, origin, first.team, reported_us, imported=True)
             writer = AttemptWriter(connection, opened)
             for batch in chain([first], rest):
                 writer.add(batch, batch.clock.sent_epoch_us)

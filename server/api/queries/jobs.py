@@ -120,6 +120,7 @@ def _heading(listing: JobListing) -> dict[str, Any]:
         steps_per_s = last_steps_per_s
     return {
         "job": job.name,
+        "team": job.team or None,
         "status": listing.status,
         "world_size": job.world_size,
         "attempt": job.attempt,

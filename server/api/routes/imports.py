@@ -15,10 +15,12 @@ from starlette.requests import ClientDisconnect
 from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.endpoint import IMPORT_PATH
 from rankwatch.protocol.names import check_job_name
+from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server.api import schemas
 from rankwatch.server.api.errors import documented
 from rankwatch.server.api.import_writer import AbandonedError, store_upload
 from rankwatch.server.api.queries.jobs import read_health
+from rankwatch.server.api.scope import TeamScope
 from rankwatch.server.importers import TooLargeError, UnusableError, upload
 from rankwatch.server.importers.sources import MAX_UPLOAD_BYTES
 from rankwatch.server.store import Store
@@ -53,11 +55,12 @@ class Import(schemas.Health):
     IMPORT_PATH,
     status_code=201,
     tags=["jobs"],
-    responses=documented(400, 413, 422, 503),
+    responses=documented(400, 404, 413, 422, 503),
     openapi_extra={"requestBody": _BODY},
 )
 async def import_files(
     request: Request,
+    team: TeamScope,
     job: Annotated[str | None, Query(description="By default, from the files.")] = None,
     name_hint: Annotated[
         str | None, Query(description="Without `job`, a new job is named after this.")
@@ -74,7 +77,7 @@ async def import_files(
             folder = Path(scratch)
             await _receive(request, folder / upload.BODY)
             upload.write_request(folder, name, hint, request.headers.get("content-type", ""))
-            return await _import_while_connected(request, folder)
+            return await _import_while_connected(request, folder, team or NO_TEAM)
     except TooLargeError as error:
         raise HTTPException(413, str(error)) from None
     except (UnusableError, FormatError) as error:
@@ -92,7 +95,7 @@ def _checked_name(parameter: str, name: str | None) -> str | None:
         raise HTTPException(422, f"{parameter}: {error}") from None
 
 
-async def _import_while_connected(request: Request, folder: Path) -> Import:
+async def _import_while_connected(request: Request, folder: Path, team: str) -> Import:
     """Read and store an upload. If the client leaves, raise AbandonedError and store nothing."""
     abandoned = threading.Event()
     reading = asyncio.ensure_future(_read_in_subprocess(folder))
@@ -102,7 +105,7 @@ async def _import_while_connected(request: Request, folder: Path) -> Import:
         if abandoned.is_set():
             raise AbandonedError
         reading.result()
-        return await run_in_threadpool(_store, request.app.state.store, folder, abandoned)
+        return await run_in_threadpool(_store, request.app.state.store, folder, team, abandoned)
     finally:
         reading.cancel()
         watching.cancel()
@@ -148,8 +151,8 @@ async def _read_in_subprocess(folder: Path) -> None:
         raise HTTPException(503, f"the server failed to read these files: {reason[:200]}")
 
 
-def _store(store: Store, folder: Path, abandoned: threading.Event) -> Import:
-    stored = store_upload(store, folder, abandoned)
+def _store(store: Store, folder: Path, team: str, abandoned: threading.Event) -> Import:
+    stored = store_upload(store, folder, team, abandoned)
     with store.reading() as reader:
         health = dict(read_health(reader, stored.job))
     health["note"] = f"{stored.note} {health['note']}".strip()

@@ -42,6 +42,7 @@ from rankwatch.server.api.routes.parameters import (
     rank_mask,
     reading,
 )
+from rankwatch.server.api.scope import TeamScope
 from rankwatch.server.store import Job, Store, UnavailableError
 from rankwatch.server.store.errors import JobDeletedError
 from rankwatch.server.store.jobs import JobQuery
@@ -52,32 +53,33 @@ _FORMATS = {
     "csv": (write_csv, "text/csv", "csv"),
 }
 
-router = APIRouter(prefix="/api/v1/jobs", tags=["jobs"], responses=documented(404, 422, 503))
+router = APIRouter(prefix="/api/v1/jobs", tags=["jobs"], responses=documented(404, 409, 422, 503))
 
 
 @router.get("")
 def jobs(
     request: Request,
+    team: TeamScope,
     search: Search = None,
     status: Status | None = None,
     order: Literal["newest", "trouble"] = "newest",
     limit: Limit = 1000,
     cursor: PageCursor = None,
 ) -> schemas.JobList:
-    """Each attempt that no later one replaces. `search` looks in its name and top finding."""
+    """Each attempt that no later one replaces. `search` looks in its name, team and top finding."""
     store: Store = request.app.state.store
-    query = JobQuery(search=search, status=status, trouble_first=order == "trouble")
+    query = JobQuery(team=team, search=search, status=status, trouble_first=order == "trouble")
     with store.reading() as reader:
         return read_jobs(reader, query, cursor, limit)
 
 
 @router.get("/{job:path}/attempts")
 def attempts(
-    request: Request, job: str, limit: Limit = 1000, cursor: PageCursor = None
+    request: Request, job: str, team: TeamScope, limit: Limit = 1000, cursor: PageCursor = None
 ) -> schemas.JobList:
     """Every attempt of a job, newest first."""
-    with reading(request, job, None) as (reader, _):
-        return read_jobs(reader, JobQuery(name=job), cursor, limit)
+    with reading(request, job, None, team) as (reader, latest):
+        return read_jobs(reader, JobQuery(team=latest.team, name=job), cursor, limit)
 
 
 @router.get("/{job:path}/health")

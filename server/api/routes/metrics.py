@@ -16,6 +16,8 @@ from starlette.responses import PlainTextResponse, Response
 from rankwatch import __version__
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Status
+from rankwatch.server.api.errors import documented
+from rankwatch.server.api.scope import TeamScope
 from rankwatch.server.incidents import Reason
 from rankwatch.server.metrics import Counters
 from rankwatch.server.store import Store, UnavailableError
@@ -28,33 +30,34 @@ _JOB = "job_name"  # Prometheus gives every series a `job` label of its own
 router = APIRouter()
 
 
-@router.get("/metrics", response_class=PlainTextResponse, tags=["server"])
-def metrics(request: Request) -> Response:
-    """The server's own figures and each recent job's health, for Prometheus."""
+@router.get(
+    "/metrics", response_class=PlainTextResponse, tags=["server"], responses=documented(404, 422)
+)
+def metrics(request: Request, team: TeamScope) -> Response:
+    """The server's own figures and each recent job's health, for Prometheus.
+
+    A team gets only its jobs, since the server's figures count every team's.
+    """
     registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    registry.register(StoreCollector(request.app.state.store, request.app.state.counters))
+    if not team:
+        ProcessCollector(registry=registry)
+    registry.register(StoreCollector(request.app.state.store, request.app.state.counters, team))
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
     return Response(encode(registry), headers={"Content-Type": content_type})
 
 
 class StoreCollector(Collector):
-    def __init__(self, store: Store, counters: Counters) -> None:
+    def __init__(self, store: Store, counters: Counters, team: str | None = None) -> None:
+        self._team = team
         self._counters = counters
         self._store = store
 
     def collect(self) -> Iterator[Metric]:
         yield InfoMetricFamily("rankwatch_build", "The server's version.", {"version": __version__})
-        yield from _of_this_server(self._counters)
-        incidents = CounterMetricFamily(
-            "rankwatch_incidents", "What the server refused, skipped or removed.", labels=["reason"]
-        )
-        totals = self._counters.incidents.totals
-        for reason in get_args(Reason):
-            incidents.add_metric([reason], totals[reason])
-        yield incidents
+        if not self._team:
+            yield from _of_this_server(self._counters)
         try:
-            stored = read_metrics(self._store, clock.now_us() - _RECENT_US, MAX_JOBS)
+            stored = read_metrics(self._store, clock.now_us() - _RECENT_US, MAX_JOBS, self._team)
         except UnavailableError:
             stored = None
         is_up = stored is not None and self._store.database.availability.outage is None
@@ -74,6 +77,13 @@ def _of_this_server(counters: Counters) -> Iterator[Metric]:
     if counters.monitor_round_ended_s:
         age_s = time.monotonic() - counters.monitor_round_ended_s
         yield _gauge("monitor_lag_seconds", "Since a round of judging last ended.", age_s)
+    incidents = CounterMetricFamily(
+        "rankwatch_incidents", "What the server refused, skipped or removed.", labels=["reason"]
+    )
+    totals = counters.incidents.totals
+    for reason in get_args(Reason):
+        incidents.add_metric([reason], totals[reason])
+    yield incidents
 
 
 def _of_the_database(stored: DatabaseMetrics) -> Iterator[Metric]:
@@ -100,6 +110,7 @@ def _of_each_job(jobs: list[JobMetrics]) -> list[GaugeMetricFamily]:
         job = each.job
         # Only an earlier attempt that runs beside the latest needs the label to tell them apart.
         labels = {_JOB: job.name} | ({} if each.is_latest else {"attempt": str(job.attempt)})
+        labels |= {"team": job.team} if job.team else {}
         _add(status, labels, 1, status=each.status)
         _add(ranks, labels, job.world_size)
         _add(attempt, labels, job.attempt)

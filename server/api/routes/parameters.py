@@ -9,7 +9,9 @@ from fastapi import Depends, HTTPException, Query, Request
 
 from rankwatch.protocol.names import check_job_name, parse_ranks
 from rankwatch.protocol.tables import Column
+from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, MAX_WORLD_SIZE, Op
+from rankwatch.server.api.scope import TeamScope
 from rankwatch.server.store import Job, Reader, Store
 
 Item = TypeVar("Item")
@@ -29,28 +31,46 @@ PageCursor = Annotated[str | None, Query(description="The last page's `next_curs
 
 
 @contextmanager
-def reading(request: Request, name: str, attempt: int | None) -> Iterator[tuple[Reader, Job]]:
-    """One moment of the database, and the attempt that a request names."""
+def reading(
+    request: Request, name: str, attempt: int | None, team: str | None
+) -> Iterator[tuple[Reader, Job]]:
+    """One moment of the database, and the attempt that a request names. `team` is a TeamScope."""
     try:
         check_job_name(name)
     except ValueError as error:
         raise HTTPException(404, str(error)) from None
     store: Store = request.app.state.store
     with store.reading() as reader:
-        if (job := reader.job(name, attempt)) is not None:
+        if team is None:
+            team = _owner_of(reader, name, is_write=request.method != "GET")
+        if (job := reader.job(name, attempt, team)) is not None:
             yield reader, job
-        elif (latest := reader.job(name)) is not None:
+        elif (latest := reader.job(name, team=team)) is not None:
             detail = f"job {name!r} has no attempt {attempt}; its latest is {latest.attempt}"
             raise HTTPException(404, detail)
         else:
             raise HTTPException(404, f"no job is named {name!r}")
 
 
+def _owner_of(reader: Reader, name: str, *, is_write: bool) -> str:
+    """The team that the administrator means by a bare name: the only one with such a job.
+
+    Of several, a read means the job with no team, so that its old links keep their meaning.
+    """
+    teams = reader.jobs.teams_with(name) or [NO_TEAM]
+    if len(teams) > 1 and (is_write or teams[0] != NO_TEAM):
+        choices = ", ".join(team or "'' (no team)" for team in teams)
+        raise HTTPException(409, f"several jobs are named {name!r}; choose a team: {choices}")
+    return teams[0]
+
+
 JobReading = AbstractContextManager[tuple[Reader, Job]]
 
 
-async def _requested_job(request: Request, job: str, attempt: _Attempt = None) -> JobReading:
-    return reading(request, job, attempt)
+async def _requested_job(
+    request: Request, job: str, team: TeamScope, attempt: _Attempt = None
+) -> JobReading:
+    return reading(request, job, attempt, team)
 
 
 RequestedJob = Annotated[JobReading, Depends(_requested_job)]  # the route enters it in its thread

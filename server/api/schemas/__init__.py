@@ -3,4 +3,5 @@
 from rankwatch.server.api.schemas.jobs import *  # noqa: F403
 from rankwatch.server.api.schemas.performance import *  # noqa: F403
 from rankwatch.server.api.schemas.ranks import *  # noqa: F403
+from rankwatch.server.api.schemas.teams import *  # noqa: F403
 from rankwatch.server.api.schemas.timeline import *  # noqa: F403

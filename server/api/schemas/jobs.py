@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from rankwatch.protocol.teams import Role
 from rankwatch.server.analysis.findings import Status
 from rankwatch.server.analysis.rules import kinds_of
 from rankwatch.server.analysis.rules.base import Category
@@ -43,6 +44,7 @@ class Receipt(BaseModel):
 
 class JobHeading(BaseModel):
     job: str
+    team: str | None = Field(description="Its owner, if a team's token reported or imported it.")
     status: Status
     world_size: int
     attempt: int
@@ -72,6 +74,7 @@ class JobList(Page):
 
 class Deletion(BaseModel):
     job: str
+    team: str | None
     attempts: list[int] = Field(description="Those that were deleted.")
 
 
@@ -90,6 +93,8 @@ class Server(BaseModel):
     hang_after_s: float
     startup_after_s: float
     retention: Retention
+    team: str | None = Field(description="That of the caller's token.")
+    role: Role = Field(description="The caller's: `read`, or `admin` if it may import and delete.")
 
 
 class Finding(BaseModel):

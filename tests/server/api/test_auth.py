@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from rankwatch.cli.main import main
-from rankwatch.server.api.auth import Authorizer
+from rankwatch.server.api.auth import Authorizer, Caller
 from tests.cli.users import OTHER_UID, as_user, needs_root
 from tests.support.batches import Host
 from tests.support.server import ServerProcess
@@ -70,7 +70,8 @@ def test_every_route_of_the_schema_needs_the_token_and_every_write_the_first(gua
                 assert client.request(method, path).status_code == 401
                 answer = client.request(method, path, headers={"Authorization": "Bearer l00k"})
                 if method == "get":
-                    assert answer.status_code in (200, 404, 422)
+                    is_secret = "teams" in methods[method]["tags"]
+                    assert answer.status_code in ((403,) if is_secret else (200, 404, 422))
                 else:
                     assert answer.status_code == 403
                     assert answer.json() == {"detail": "this token is read-only"}
@@ -113,14 +114,14 @@ def test_the_names_and_pages_that_pass_with_no_token(access, method, host, origi
     ):
         ends = {"client": client.getsockname(), "server": listener.getsockname()}
         scope = {"method": method, "path": "/api/v1/jobs", "headers": headers} | ends
-        assert (access.refusal(scope) is None) == passes
+        assert isinstance(access.admit(scope), Caller) == passes
 
 
 @pytest.mark.parametrize("client", [None, ("127.0.0.1", 1), ("192.0.2.1", 1)])
 def test_a_request_whose_user_is_unknown_is_refused(client):
     scope = {"method": "GET", "path": "/", "headers": [], "server": ("127.0.0.1", 2)}
-    assert Authorizer().refusal(scope | {"client": client}).status_code == 403
-    assert ANONYMOUS.refusal(scope | {"client": client}) is None
+    assert Authorizer().admit(scope | {"client": client}).status_code == 403
+    assert isinstance(ANONYMOUS.admit(scope | {"client": client}), Caller)
 
 
 def status_for_another_user(server, method, path, headers=None):

@@ -27,9 +27,10 @@ def test_a_pause_is_noticed_whichever_thread_wakes_first(clock):
 
 def test_a_slow_batch_excuses_its_own_stream_while_it_waits_and_once_after(clock):
     outages, host = OutageDetector(), Host()
-    with outages.storing(lambda: host.origin):
-        assert outages.take_delayed_streams() == set()
+    delayed = {"vision": {host.origin.stream}}
+    with outages.storing("vision", lambda: host.origin):
+        assert outages.take_delayed_streams() == {}
         clock.now_s += 5
-        assert outages.take_delayed_streams() == {host.origin.stream}
-    assert [outages.take_delayed_streams() for _ in range(2)] == [{host.origin.stream}, set()]
+        assert outages.take_delayed_streams() == delayed
+    assert [outages.take_delayed_streams() for _ in range(2)] == [delayed, {}]
     assert not outages.was_interrupted()

@@ -1,0 +1,28 @@
+"""The documents of teams' tokens and webhooks."""
+
+from pydantic import BaseModel, Field
+
+from rankwatch.protocol.teams import TEAM_PATTERN, Role
+
+
+class TokenRequest(BaseModel):
+    team: str = Field(pattern=f"^{TEAM_PATTERN}$")
+    role: Role
+    note: str = Field("", max_length=200, pattern=r"^[^\x00-\x1f]*$", description="What it is for.")
+
+
+class Token(BaseModel):
+    id: str
+    team: str
+    role: Role
+    note: str
+    created_us: int
+    revoked_us: int | None
+
+
+class NewToken(Token):
+    token: str = Field(description="The secret. It cannot be read again.")
+
+
+class TokenList(BaseModel):
+    tokens: list[Token] = Field(description="With the revoked ones.")
