@@ -10,6 +10,7 @@ document.querySelector("link[rel=icon]")?.setAttribute("href", `${ROOT}static/ic
 document.querySelector("base")?.remove();
 
 /** @typedef {Record<string, string | number | null | undefined>} Changes */
+/** @typedef {ReturnType<typeof read>} Address */
 
 function read() {
   const below = location.pathname.slice(new URL(ROOT).pathname.length);
@@ -48,28 +49,44 @@ export function attemptUrl({ job, attempt, attempts, imported }, query) {
   return jobUrl(job, { attempt: isDefault ? null : attempt, ...query });
 }
 
+/**
+ * A page that shows one finding, also after it has closed or the job has restarted.
+ * @param {{job: string, attempt: number}} health @param {{id: number}} finding
+ */
+export const findingUrl = ({ job, attempt }, { id }) => jobUrl(job, { attempt, finding: id });
+
 /** The present address, with some of its parameters changed. @param {Changes} changes */
 export function changedUrl(changes) {
   const { job, query } = address.value;
-  const merged = { ...Object.fromEntries(query), ...changes };
+  // `unzoomed` holds the ranks from before a zoom narrowed them. Choosing ranks outdates it.
+  const outdated = "ranks" in changes && { unzoomed: null };
+  const merged = { ...Object.fromEntries(query), ...outdated, ...changes };
   return job === null ? urlOf("./", merged) : jobUrl(job, merged);
 }
 
 /** @param {number} rank */
 export const rankUrl = (rank) => changedUrl({ view: "ranks", rank });
 
-/** @param {string} url @param {{replace?: boolean}} [how] `replace` leaves no step for Back */
-export function go(url, { replace = false } = {}) {
+/** Whether two addresses differ only in zoom, filters or selection. @param {Address} one @param {Address} other */
+export const isSameView = (one, other) =>
+  one.job === other.job &&
+  ["view", "rank"].every((name) => one.query.get(name) === other.query.get(name));
+
+/**
+ * @param {string} url
+ * @param {{replace?: boolean, series?: string}} [how] `replace` leaves no step for Back. Changes
+ *   of one `series` in a row, such as the letters of a search, leave one step together.
+ */
+export function go(url, { replace = false, series } = {}) {
   if (url === location.href) return;
-  const before = address.value;
-  history[replace ? "replaceState" : "pushState"](null, "", url);
+  const continues = series !== undefined && history.state?.series === series;
+  history[replace || continues ? "replaceState" : "pushState"]({ series }, "", url);
   const after = read();
-  const moved = ["view", "rank"].some((name) => after.query.get(name) !== before.query.get(name));
-  if (moved || after.job !== before.job) scrollTo(0, 0);
+  if (!isSameView(address.value, after)) scrollTo(0, 0);
   address.set(after);
 }
 
-/** @param {Changes} changes @param {{replace?: boolean}} [how] */
+/** @param {Changes} changes @param {Parameters<typeof go>[1]} [how] */
 export const change = (changes, how) => go(changedUrl(changes), how);
 
 /** A parameter that is a whole number, or null. @param {URLSearchParams} query @param {string} name */

@@ -8,6 +8,7 @@ import { useLayoutEffect, useRef, useState } from "./vendor/hooks.js";
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 15_000;
+const START_TIMEOUT_MS = 30_000;
 /** What a proxy answers when the server behind it is away. */
 const GATEWAY_STATUSES = [502, 503, 504];
 /** Several servers may share one origin behind a proxy. */
@@ -24,6 +25,8 @@ export class Failure extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
+    /** Whether a poll has had no answer at all since its inputs changed. */
+    this.isUnanswered = false;
   }
 }
 
@@ -56,14 +59,19 @@ function failureOf(status, body, sent) {
 /**
  * @param {string} path below /api/v1
  * @param {Changes} [query]
- * @param {RequestInit} [options]
+ * @param {RequestInit & {token?: string}} [options] `token` is tried in place of the kept one
  */
-export async function request(path, query = {}, options = {}) {
-  const sent = token;
+export async function request(path, query = {}, { token: sent = token, ...options } = {}) {
   const all = { headers: headersWith(sent), cache: /** @type {const} */ ("no-store"), ...options };
-  const response = await fetch(urlOf(`api/v1${path}`, query), all).catch(() => {
-    throw failureOf(0, null, sent);
-  });
+  // Only the wait for the answer's start is limited, since an export takes as long as it takes.
+  const overdue = new AbortController();
+  const timer = setTimeout(() => overdue.abort(), START_TIMEOUT_MS);
+  const signal = AbortSignal.any([overdue.signal, ...(all.signal ? [all.signal] : [])]);
+  const response = await fetch(urlOf(`api/v1${path}`, query), { ...all, signal })
+    .catch(() => {
+      throw failureOf(0, null, sent);
+    })
+    .finally(() => clearTimeout(timer));
   // The header counts whole seconds, so only a clear difference is believed.
   const aheadMs = Date.parse(response.headers.get("Date") ?? "") - Date.now();
   skewMs = Math.abs(aheadMs) > 5000 ? aheadMs : 0;
@@ -73,14 +81,14 @@ export async function request(path, query = {}, options = {}) {
 
 /**
  * Posts a form. Unlike `fetch`, it tells what share has been sent.
- * @param {string} path @param {FormData} form
- * @param {{onSent: (share: number) => void, signal: AbortSignal}} how
+ * @param {string} path @param {Changes} query @param {FormData} form
+ * @param {{onSent: (share: number) => void, signal: AbortSignal, token?: string}} how
  * @returns {Promise<any>}
  */
-export function upload(path, form, { onSent, signal }) {
-  const sent = token;
+export function upload(path, query, form, { onSent, signal, token: sent = token }) {
+  signal.throwIfAborted();
   const call = new XMLHttpRequest();
-  call.open("POST", urlOf(`api/v1${path}`));
+  call.open("POST", urlOf(`api/v1${path}`, query));
   call.responseType = "json";
   headersWith(sent).forEach((value, name) => call.setRequestHeader(name, value));
   call.upload.onprogress = ({ loaded, total }) => onSent(loaded / total);
@@ -148,7 +156,7 @@ export function usePoll(load, inputs, { everyMs = POLL_MS, vital = false } = {})
       } catch (error) {
         if (stopped) return;
         if (!(error instanceof Failure)) throw error;
-        failed = error;
+        failed = Object.assign(error, { isUnanswered: !shownJson });
       }
       setFailure(failed);
       if (vital) lostSinceUs.set(failed?.status === 0 ? (lostSinceUs.value ?? nowUs()) : null);

@@ -2,6 +2,7 @@
 
 import { address, wholeNumber } from "./address.js";
 import { refusal } from "./api.js";
+import { keepFocus } from "./focus.js";
 import { JobPage } from "./job/page.js";
 import { JobsPage } from "./jobs/list.js";
 import { Bar } from "./shell/bar.js";
@@ -17,7 +18,7 @@ function App() {
   const page =
     job === null
       ? html`<${JobsPage} query=${query} />`
-      : html`<${JobPage} key="${attempt} ${job}" ...${{ job, attempt, query }} />`;
+      : html`<${JobPage} key=${job} ...${{ job, attempt, query }} />`;
   return html`
     <${Bar} job=${job} locked=${refused !== null} />
     <main class="column">${refused ? html`<${TokenPage} ...${refused} />` : page}</main>
@@ -25,4 +26,6 @@ function App() {
   `;
 }
 
-render(html`<${App} />`, /** @type {HTMLElement} */ (document.getElementById("app")));
+const root = /** @type {HTMLElement} */ (document.getElementById("app"));
+keepFocus(root);
+render(html`<${App} />`, root);

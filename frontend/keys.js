@@ -1,5 +1,6 @@
 /** Single keys that work anywhere outside a field or a dialog. */
 
+import { focusOn } from "./focus.js";
 import { useLayoutEffect, useRef } from "./vendor/hooks.js";
 
 /** @param {Record<string, () => void>} actions by `KeyboardEvent.key` */
@@ -15,7 +16,9 @@ export function useKeys(actions) {
       if (modified || event.metaKey || event.defaultPrevented) return;
       if (document.querySelector("dialog")) return;
       if (target.closest?.("input, select, textarea")) {
-        if (event.key === "Escape") setTimeout(() => target.blur()); // the keys work again
+        // Escape leaves the field, so that the keys work again.
+        const { parentElement: holder } = target.closest("label") ?? target;
+        if (event.key === "Escape" && holder) setTimeout(() => focusOn(holder));
         return;
       }
       if (!Object.hasOwn(newest.current, event.key)) return;

@@ -1,6 +1,7 @@
 /** Preact with htm's templates, and the small pieces that every view uses. */
 
-import { rankUrl } from "./address.js";
+import { change, rankUrl } from "./address.js";
+import { focusOn } from "./focus.js";
 import { formatCount, formatShare } from "./format.js";
 import { icon } from "./icons.js";
 import { useEffect, useLayoutEffect, useRef, useState } from "./vendor/hooks.js";
@@ -9,6 +10,8 @@ import { h } from "./vendor/preact.js";
 
 /** @import { Status } from "./types.js" */
 /** @typedef {"bad" | "warn" | "good" | "calm"} Tone */
+
+const MAX_NARROW_COLUMNS = 3;
 
 /** Values put into a template become text or attributes, never markup. */
 export const html = htm.bind(h);
@@ -72,6 +75,7 @@ export function Card({ title, note, tools, children }) {
 
 /**
  * A heading that begins with "#" is that of a column of numbers. Rows past `limit` come on request.
+ * On a phone, each row of a table with many columns becomes a block of labelled values.
  * @template Row
  * @param {{label: string, headings: string[], rows: Row[], cells: (row: Row) => unknown[],
  *   limit?: number, classOf?: (row: Row) => string}} props
@@ -79,19 +83,18 @@ export function Card({ title, note, tools, children }) {
 export function Table({ label, headings, rows, cells, limit = 50, classOf }) {
   const [extra, setExtra] = useState(0);
   const classes = headings.map((heading) => (heading.startsWith("#") ? "number" : undefined));
+  const labels = headings.map((heading) => heading.replace(/^#/, ""));
   const shown = rows.slice(0, limit + extra);
   /** @param {Row} row */
   const line = (row) =>
     html`<tr class=${classOf?.(row)}>
-      ${cells(row).map((cell, at) => html`<td class=${classes[at]}>${cell ?? "–"}</td>`)}
+      ${cells(row).map((cell, at) => html`<td class=${classes[at]} data-label=${labels[at]} data-blank=${cell == null || undefined}>${cell ?? "–"}</td>`)}
     </tr>`;
   return html`<div class="scroll">
-    <table aria-label=${label}>
+    <table aria-label=${label} class=${headings.length > MAX_NARROW_COLUMNS ? "stacking" : undefined}>
       <thead>
         <tr>
-          ${headings.map(
-            (text, at) => html`<th scope="col" class=${classes[at]}>${text.replace(/^#/, "")}</th>`,
-          )}
+          ${labels.map((text, at) => html`<th scope="col" class=${classes[at]}>${text}</th>`)}
         </tr>
       </thead>
       <tbody>
@@ -105,7 +108,13 @@ export function Table({ label, headings, rows, cells, limit = 50, classOf }) {
 /** @param {{left: number, onClick: () => void}} props */
 export function More({ left, onClick }) {
   if (left <= 0) return null;
-  return html`<button class="more" onClick=${onClick}>Show more (${formatCount(left)} left)</button>`;
+  /** Tab goes on into the new rows. @param {{currentTarget: HTMLElement}} event */
+  function press({ currentTarget }) {
+    const rows = currentTarget.previousElementSibling?.querySelectorAll("tr, li") ?? [];
+    if (rows.length) focusOn(/** @type {HTMLElement} */ (rows[rows.length - 1]));
+    onClick();
+  }
+  return html`<button class="more" onClick=${press}>Show more (${formatCount(left)} left)</button>`;
 }
 
 /**
@@ -120,8 +129,12 @@ export function Fields({ pairs, layout = "row" }) {
   </dl>`;
 }
 
+/** Lets a long path or name wrap after a separator, and not inside a word. @param {string} text */
+export const wrappable = (text) =>
+  text.length < 24 ? text : text.split(/(?<=[/_,=])/).flatMap((part) => [part, h("wbr", null)]);
+
 /** @param {string | null | undefined} text */
-export const code = (text) => (text ? html`<code>${text}</code>` : null);
+export const code = (text) => (text ? html`<code>${wrappable(text)}</code>` : null);
 
 /** @param {number} rank */
 export const rankLink = (rank) => html`<a class="unbroken" href=${rankUrl(rank)}>rank ${rank}</a>`;
@@ -163,13 +176,17 @@ export function Choice({ label, all, choices, value, onChoose }) {
   </select>`;
 }
 
-/** The field that "/" goes to. @param {{label: string, value: string, onInput: (text: string) => void}} props */
-export function Search({ label, value, onInput }) {
+/**
+ * The field that "/" goes to. Its text is the address's `search`, unless `onInput` takes it.
+ * @param {{label: string, value: string, onInput?: (text: string) => void}} props
+ */
+export function Search({ label, value, onInput = (search) => change({ search }, { series: "search" }) }) {
   /** @param {{currentTarget: HTMLInputElement}} event */
   const type = (event) => onInput(event.currentTarget.value);
   return html`<label class="search">
     ${icon("search")}
-    <input type="search" aria-label=${label} placeholder=${label} value=${value} onInput=${type} />
+    <input type="search" aria-label=${label} placeholder=${label} value=${value} onInput=${type}
+      autocapitalize="off" spellcheck=${false} />
     <kbd>/</kbd>
   </label>`;
 }
@@ -209,15 +226,27 @@ export function CopyButton({ label, text }) {
 /** @param {{children?: unknown}} props */
 export const Empty = ({ children }) => html`<p class="empty">${children}</p>`;
 
+/** Takes filters out of the address. @param {{names: string[]}} props */
+export function ClearFilters({ names }) {
+  const clear = () => change(Object.fromEntries(names.map((name) => [name, null])));
+  return html`<button onClick=${clear}>Clear the filters</button>`;
+}
+
 /**
  * Stands in for a document that has not come, or says why it has stopped updating. A lost
- * connection is said once, by the top bar.
+ * connection is left to the top bar, unless what was asked for has never come.
  * @param {{data: unknown, failure: import("./api.js").Failure | null, what: string}} props
  */
 export function Progress({ data, failure, what }) {
   if (failure?.status) {
     return html`<p class="notice warn" role="alert">
       <strong>The server could not give ${what}:</strong> ${failure.message}.
+    </p>`;
+  }
+  if (failure?.isUnanswered) {
+    return html`<p class="notice warn" role="status">
+      <strong>Waiting for the server to give ${what}.</strong>
+      ${!!data && " What you see is from before your last change."}
     </p>`;
   }
   return data ? null : html`<div class="skeleton" role="status" aria-label="Loading ${what}" />`;

@@ -1,38 +1,18 @@
 /** Exporting and deleting a job. */
 
 import { go, jobUrl, ROOT, urlOf } from "../address.js";
-import { Failure, hasToken, jobPath, request } from "../api.js";
+import { hasToken, jobPath, request } from "../api.js";
 import { formatClock, formatDuration } from "../format.js";
 import { icon } from "../icons.js";
 import { periodOf } from "../period.js";
 import { Dialog } from "../shell/dialog.js";
 import { useServer } from "../shell/help.js";
+import { useTask } from "../shell/task.js";
 import { WriteFailure } from "../shell/token.js";
 import { html } from "../ui.js";
 import { useState } from "../vendor/hooks.js";
 
 /** @typedef {{health: import("../types.js").Health, query: URLSearchParams, onClose: () => void}} Props */
-
-/** Runs one task at a time, and keeps why it failed. */
-function useTask() {
-  const [busy, setBusy] = useState(false);
-  const [failed, setFailed] = useState(
-    /** @type {{failure: Failure, onRetry: () => void} | null} */ (null),
-  );
-  /** @param {() => Promise<void>} task */
-  async function run(task) {
-    setBusy(true);
-    setFailed(null);
-    try {
-      await task();
-    } catch (error) {
-      const failure = error instanceof Failure ? error : new Failure(0, "the answer was cut off");
-      setFailed({ failure, onRetry: () => run(task) });
-    }
-    setBusy(false);
-  }
-  return { busy, failed, run };
-}
 
 /** @param {Props} props */
 function DeleteDialog({ health: { job, attempt, attempts }, onClose }) {
@@ -40,19 +20,19 @@ function DeleteDialog({ health: { job, attempt, attempts }, onClose }) {
   const { data: server } = useServer();
   /** @param {number | null} only */
   const remove = (only) =>
-    run(async () => {
-      await request(jobPath(job), { attempt: only }, { method: "DELETE" });
+    run(async (options) => {
+      await request(jobPath(job), { attempt: only }, { ...options, method: "DELETE" });
       onClose();
       go(only !== null && only < attempts ? jobUrl(job) : ROOT, { replace: true });
     });
   return html`<${Dialog} title="Delete ${job}?" onClose=${onClose}>
     <p>Its events, findings and stacks are removed from this server for good.</p>
     ${server && html`<p class="muted">Otherwise: ${server.retention.summary}</p>`}
-    ${failed && html`<${WriteFailure} outcome="Nothing was deleted" ...${failed} />`}
+    ${failed && html`<${WriteFailure} outcome=${failed.failure.status ? "Nothing was deleted" : "It may not have been deleted"} ...${failed} />`}
     <div class="tools">
       <button onClick=${onClose}>Cancel</button>
-      ${attempts > 1 && html`<button disabled=${busy} onClick=${() => remove(attempt)}>Delete attempt ${attempt}</button>`}
-      <button class="danger" disabled=${busy} onClick=${() => remove(null)}>
+      ${attempts > 1 && html`<button aria-disabled=${busy} onClick=${() => remove(attempt)}>Delete attempt ${attempt}</button>`}
+      <button class="danger" aria-disabled=${busy} onClick=${() => remove(null)}>
         ${attempts > 1 ? "Delete all attempts" : "Delete the job"}
       </button>
     </div>
@@ -65,13 +45,14 @@ function ExportDialog({ health: { job, attempt }, query, onClose }) {
   const { zoom } = periodOf(query);
   /** @param {string} format @param {string} suffix */
   const save = (format, suffix) =>
-    run(async () => {
+    run(async (options) => {
       const path = `${jobPath(job)}/export`;
       const wanted = { format, attempt, start_us: zoom?.startUs, end_us: zoom?.endUs };
-      // A plain link streams to disk, but cannot carry a token.
-      const href = hasToken()
-        ? URL.createObjectURL(await (await request(path, wanted)).blob())
-        : urlOf(`api/v1${path}`, wanted);
+      // A plain link streams to disk, but cannot carry a token, and does not tell us if it fails.
+      const response = await request(path, wanted, options);
+      let href = urlOf(`api/v1${path}`, wanted);
+      if (hasToken()) href = URL.createObjectURL(await response.blob());
+      else await response.body?.cancel();
       Object.assign(document.createElement("a"), { href, download: `${job}.${suffix}` }).click();
       setTimeout(() => URL.revokeObjectURL(href), 60_000);
       onClose();
@@ -84,8 +65,8 @@ function ExportDialog({ health: { job, attempt }, query, onClose }) {
     ${busy && html`<progress />`}
     ${failed && html`<${WriteFailure} outcome="Nothing was exported" ...${failed} />`}
     <div class="tools">
-      <button disabled=${busy} onClick=${() => save("csv", "csv")}>CSV</button>
-      <button class="primary" disabled=${busy} onClick=${() => save("perfetto", "json")}>Trace for Perfetto</button>
+      <button aria-disabled=${busy} onClick=${() => save("csv", "csv")}>CSV</button>
+      <button class="primary" aria-disabled=${busy} onClick=${() => save("perfetto", "json")}>Trace for Perfetto</button>
     </div>
   <//>`;
 }

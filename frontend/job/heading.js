@@ -3,7 +3,8 @@
 import { attemptUrl, go, jobUrl } from "../address.js";
 import { getJson, jobPath, nowUs, usePoll } from "../api.js";
 import { formatAge, formatCount, formatMoment, formatStepRate, plural, spaced } from "../format.js";
-import { hasEnded, html, StatusBadge } from "../ui.js";
+import { renamedImport } from "../shell/importing.js";
+import { hasEnded, html, StatusBadge, wrappable } from "../ui.js";
 import { Actions } from "./actions.js";
 
 /** @import { Health, HostList, JobSummary } from "../types.js" */
@@ -63,7 +64,7 @@ function Particulars({ health, hosts }) {
 export function Title(props) {
   const { health, query } = props;
   return html`<div class="title">
-    <h1>${health.job}</h1>
+    <h1>${wrappable(health.job)}</h1>
     <${StatusBadge} status=${health.status} />
     <${Particulars} ...${props} />
     <div class="tools">
@@ -83,7 +84,9 @@ export function Caveats({ health, query }) {
       html`${at > 0 && ", "}<a href=${jobUrl(health.job, { attempt })}>attempt ${attempt}</a> (${status})`,
   );
   const beside = others.length > 0 && !hasEnded(health);
+  const renamed = renamedImport.use();
   return html`
+    ${renamed?.job === health.job && html`<p class="notice calm">${renamed.note}</p>`}
     ${beside && html`<p class="notice calm">Also running under this name: ${others}.</p>`}
     ${
       !beside &&

@@ -1,6 +1,6 @@
 /** A job's page: its heading, and the view that the address names. */
 
-import { changedUrl, go, ROOT } from "../address.js";
+import { changedUrl, go, jobUrl, ROOT } from "../address.js";
 import { getJson, getPart, jobPath, usePoll } from "../api.js";
 import { Connections } from "../connections/view.js";
 import { spaced } from "../format.js";
@@ -96,19 +96,21 @@ export function JobPage({ job, attempt, query }) {
   const { data: health, failure } = usePoll(
     /** @returns {Promise<Health>} */
     () => getJson(`${jobPath(job)}/health`, { attempt }),
-    [],
+    [attempt],
     { vital: true },
   );
   const missing = failure?.status === 404;
+  const wasHere = missing && !failure.isUnanswered;
   useTitle(health && !missing ? `${health.status} · ${job}` : job);
   if (missing) {
     const name = attempt ? `attempt ${attempt} of ${job}` : job;
     return html`<section class="card lone">
-      <h1>${health ? `The server no longer has ${name}` : `Waiting for ${name}`}</h1>
+      <h1>${wasHere ? `The server no longer has ${name}` : `Waiting for ${name}`}</h1>
       <p class="muted">
-        ${health ? "It was deleted, or has expired." : "The server has not heard of it yet, or has deleted it."}
+        ${wasHere ? "It was deleted, or has expired." : "The server has not heard of it yet, or has deleted it."}
         ${" "}This page opens by itself once a rank reports.
       </p>
+      ${attempt !== null && html`<p><a href=${jobUrl(job)}>Go to the job's latest attempt</a></p>`}
       <p><a href=${ROOT}>See the jobs that it has</a></p>
     </section>`;
   }

@@ -25,6 +25,6 @@ export function NoJobs() {
       ${icon("upload")}Paste its log, or drop logs, Flight Recorder dumps or profiler traces here
     </button>
     <h2>See a hang being found</h2>
-    ${command("rankwatch demo")}
+    ${command(`rankwatch demo ${server}`)}
   </section>`;
 }

@@ -6,6 +6,7 @@ import { formatAge, formatCount, formatMoment, formatStepRate, plural, spaced } 
 import { useServer } from "../shell/help.js";
 import {
   Choice,
+  ClearFilters,
   Empty,
   hasEnded,
   html,
@@ -16,6 +17,7 @@ import {
   STATUSES,
   Table,
   useTitle,
+  wrappable,
 } from "../ui.js";
 import { useState } from "../vendor/hooks.js";
 import { toneOf } from "../verdict/answers.js";
@@ -28,9 +30,8 @@ import { isUrgent, Urgent } from "./urgent.js";
 const PAGE_JOBS = 100;
 const HEADINGS = ["Status", "Job", "Top finding", "#Ranks", "#Step rate", "#Age"];
 
-/** A job can finish with wrong numbers. @param {JobSummary} job */
-const toneOfJob = ({ status, category }) =>
-  status === "finished" && category ? toneOf({ category }) : STATUSES[status].tone;
+/** @param {JobSummary} job */
+const toneOfJob = (job) => (job.in_trouble ? toneOf(job) : "calm");
 
 /** @param {JobSummary} job */
 function cellsOf(job) {
@@ -40,7 +41,7 @@ function cellsOf(job) {
   const quietS = (nowUs() - updated_us) / 1e6;
   return [
     html`<${StatusBadge} status=${job.status} />`,
-    html`<a class="name" href=${attemptUrl(job)}>${job.job}</a><small>${remarks.join(" · ")}</small>`,
+    html`<a class="name" href=${attemptUrl(job)}>${wrappable(job.job)}</a><small>${remarks.join(" · ")}</small>`,
     kind
       ? html`<span class="clamped"><span class="tag ${toneOf(job)}">${spaced(kind)}</span>${summary}</span>`
       : html`<span class="muted">None</span>`,
@@ -77,7 +78,7 @@ export function JobsPage({ query }) {
   const [pages, setPages] = useState(1);
   const load = () => loadJobs({ search, status }, pages);
   const { data, failure } = usePoll(load, [search, status, pages], { vital: true });
-  const troubled = data?.jobs.filter((job) => ["bad", "warn"].includes(toneOfJob(job))).length;
+  const troubled = data?.jobs.filter((job) => job.in_trouble).length;
   useTitle(troubled ? `${troubled} in trouble · Jobs` : "Jobs");
 
   const progress = html`<${Progress} ...${{ data, failure }} what="the jobs" />`;
@@ -91,8 +92,7 @@ export function JobsPage({ query }) {
         ${data && `${plural(data.total, "job")}, ${atLeast ? "at least " : ""}${troubled || "none"} in trouble`}
       </span>
       <div class="tools">
-        <${Search} label="Search jobs" value=${search}
-          onInput=${(/** @type {string} */ text) => change({ search: text }, { replace: true })} />
+        <${Search} label="Search jobs" value=${search} />
         <${Choice} label="Status" all="Any status" value=${status}
           choices=${Object.keys(STATUSES).map((name) => [name, name])}
           onChoose=${(/** @type {string} */ name) => change({ status: name })} />
@@ -107,7 +107,7 @@ export function JobsPage({ query }) {
             data.total
               ? html`<${Table} label="Jobs" headings=${HEADINGS} rows=${data.jobs} cells=${cellsOf}
                   limit=${Infinity} classOf=${toneOfJob} />`
-              : html`<${Empty}>No job matches.<//>`
+              : html`<${Empty}>No job matches. The search reads names, statuses and top findings. <${ClearFilters} names=${["search", "status"]} /><//>`
           }
           <${More} left=${data.total - data.jobs.length} onClick=${() => setPages(pages + 1)} />
         </section>

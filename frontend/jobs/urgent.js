@@ -8,15 +8,12 @@ import { Answers } from "../verdict/finding.js";
 
 /** @import { Health, JobSummary } from "../types.js" */
 
-/** A job that last reported longer ago than this is history. */
+/** An older verdict stays in the list, and no longer stands above it. */
 const RECENT_US = 12 * 3600e6;
 
 /** @param {JobSummary} job */
-export const isUrgent = ({ status, kind, imported, updated_us }) =>
-  (status === "hung" || status === "failed") &&
-  !!kind &&
-  !imported &&
-  nowUs() - updated_us < RECENT_US;
+export const isUrgent = ({ status, kind, in_trouble, updated_us }) =>
+  in_trouble && (status === "hung" || status === "failed") && !!kind && nowUs() - updated_us < RECENT_US;
 
 /** @param {{job: JobSummary}} props */
 export function Urgent({ job }) {

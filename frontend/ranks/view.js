@@ -45,8 +45,7 @@ function RankList(props) {
     [hosts, matches],
   );
   const tools = html`
-    <${Search} label="Ranks, such as 0-7, or a host" value=${search}
-      onInput=${(/** @type {string} */ text) => change({ search: text }, { replace: true })} />
+    <${Search} label="Ranks, such as 0-7, or a host" value=${search} />
     <${Choice} label="State" all="Any state" value=${state}
       choices=${Object.entries(STATES).map(([name, { label }]) => [name, label])}
       onChoose=${(/** @type {string} */ name) => change({ state: name })} />

@@ -7,8 +7,14 @@ import { useLayoutEffect, useRef } from "../vendor/hooks.js";
 /** @param {{title: string, onClose: () => void, children?: unknown}} props */
 export function Dialog({ title, onClose, children }) {
   const dialog = useRef(/** @type {HTMLDialogElement | null} */ (null));
-  useLayoutEffect(() => dialog.current?.showModal(), []);
-  return html`<dialog ref=${dialog} aria-label=${title} onClose=${onClose}>
+  useLayoutEffect(() => {
+    const element = /** @type {HTMLDialogElement} */ (dialog.current);
+    element.showModal();
+    return () => element.close(); // which gives the focus back to what opened it
+  }, []);
+  /** @param {{currentTarget: HTMLElement}} event */
+  const closed = ({ currentTarget }) => currentTarget.isConnected && onClose();
+  return html`<dialog ref=${dialog} aria-label=${title} onClose=${closed}>
     <header>
       <h2>${title}</h2>
       <button class="quiet" aria-label="Close" onClick=${() => dialog.current?.close()}>

@@ -4,6 +4,7 @@ import { getJson, hasToken, rememberToken, usePoll } from "../api.js";
 import { formatBytes, formatDuration } from "../format.js";
 import { Fields, html, Progress } from "../ui.js";
 import { Dialog } from "./dialog.js";
+import { TokenForm } from "./token.js";
 
 const GENERAL = [
   ["1 – 6", "A job's views"],
@@ -16,8 +17,9 @@ const GENERAL = [
 const ON_THE_TIMELINE = [
   ["w s", "Zoom in and out"],
   ["a d", "Earlier and later"],
-  ["0", "Back to live, all ranks"],
-  [", .", "Previous and next collective"],
+  ["0", "Undo the zoom"],
+  [", .", "Select the previous or next collective"],
+  ["← → ↑ ↓", "Along a rank, and between ranks"],
   ["Esc", "Clear the selection"],
 ];
 
@@ -47,12 +49,19 @@ export function Help({ onClose }) {
     location.reload();
   }
   return html`<${Dialog} title="Keys and settings" onClose=${onClose}>
-    <div class="halves">${keyList("General", GENERAL)}${keyList("On the timeline", ON_THE_TIMELINE)}</div>
+    <div class="halves keys">${keyList("General", GENERAL)}${keyList("On the timeline", ON_THE_TIMELINE)}</div>
     <section>
       <h3>This server</h3>
       <${Progress} data=${server} failure=${failure} what="its settings" />
       ${settings && html`<${Fields} layout="list" pairs=${settings} />`}
     </section>
-    ${hasToken() && html`<div class="tools"><button onClick=${forget}>Forget the token</button></div>`}
+    ${
+      hasToken() &&
+      html`<section class="column">
+        <h3>This browser's token</h3>
+        <${TokenForm} action="Change the token" focused=${false} onKept=${() => location.reload()} />
+        <div class="tools"><button onClick=${forget}>Forget the token</button></div>
+      </section>`
+    }
   <//>`;
 }

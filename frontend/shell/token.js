@@ -1,14 +1,19 @@
-/** Asks for the server's token, and for a better one when a write is refused. */
+/** Asks for a token: when the server wants one, when a write is refused, or to change it. */
 
-import { hasToken, rememberToken } from "../api.js";
+import { hasToken, request } from "../api.js";
 import { icon } from "../icons.js";
 import { html, useTitle } from "../ui.js";
 import { useLayoutEffect, useRef } from "../vendor/hooks.js";
+import { useTask } from "./task.js";
 
-/** @param {{action: string, onGiven: (token: string) => void}} props */
-function TokenField({ action, onGiven }) {
+/** @import { Failure } from "../api.js" */
+
+const REFUSED = "The server refused that token.";
+
+/** @param {{action: string, focused?: boolean, onGiven: (token: string) => void}} props */
+function TokenField({ action, focused = true, onGiven }) {
   const input = useRef(/** @type {HTMLInputElement | null} */ (null));
-  useLayoutEffect(() => input.current?.focus(), []);
+  useLayoutEffect(() => void (focused && input.current?.focus()), []);
   /** @param {SubmitEvent} event */
   function submit(event) {
     event.preventDefault();
@@ -16,9 +21,30 @@ function TokenField({ action, onGiven }) {
   }
   return html`<form class="field" onSubmit=${submit}>
     <input ref=${input} type="password" aria-label="Token" placeholder="Token" required
-      pattern="[ -~]+" title="Letters, digits and ASCII punctuation" />
+      pattern=" *[!-~]+ *" title="Letters, digits and ASCII punctuation, without spaces" />
     <button class="primary">${action}</button>
   </form>`;
+}
+
+/** @param {Failure} failure */
+const whyUnusable = ({ status, message }) =>
+  status === 401 ? REFUSED : `That token was not kept: ${message}.`;
+
+/**
+ * Takes a token, and keeps it only once the server has listed the jobs for it.
+ * @param {{action: string, focused?: boolean, problem?: string, onKept?: () => void}} props
+ */
+export function TokenForm({ action, focused, problem, onKept }) {
+  const { failed, run } = useTask();
+  /** @param {string} token */
+  const check = (token) =>
+    run(async (options) => {
+      await request("/jobs", { limit: 1 }, options);
+      if (onKept) setTimeout(onKept); // after it has been kept
+    }, token);
+  const message = failed ? whyUnusable(failed.failure) : problem;
+  return html`${message && html`<p class="notice bad" role="alert">${message}</p>`}
+    <${TokenField} key="field" ...${{ action, focused }} onGiven=${check} />`;
 }
 
 /** @param {{hadToken: boolean}} props */
@@ -30,21 +56,16 @@ export function TokenPage({ hadToken }) {
       It is the one given to <code>rankwatch serve --token</code>, or the read-only one. This
       browser will remember it.
     </p>
-    ${hadToken && html`<p class="notice bad" role="alert">The server refused that token.</p>`}
-    <${TokenField} action="Continue" onGiven=${rememberToken} />
+    <${TokenForm} action="Continue" problem=${hadToken ? "The server no longer takes the token that this browser kept." : ""} />
   </section>`;
 }
 
 /**
- * Why a write failed. A read-only token can be replaced on the spot.
- * @param {{failure: import("../api.js").Failure, outcome: string, onRetry: () => void}} props
+ * Why a dialog's request failed. If the token may not do this, another can be tried on the spot.
+ * @param {import("./task.js").FailedTask & {outcome: string}} props
  */
 export function WriteFailure({ failure, outcome, onRetry }) {
-  /** @param {string} token */
-  function retry(token) {
-    rememberToken(token);
-    onRetry();
-  }
+  const wantsToken = [401, 403].includes(failure.status) && hasToken();
   return html`<p class="notice bad" role="alert"><strong>${outcome}:</strong> ${failure.message}.</p>
-    ${failure.status === 403 && hasToken() && html`<${TokenField} action="Use this token" onGiven=${retry} />`}`;
+    ${wantsToken && html`<${TokenField} action="Use this token" onGiven=${onRetry} />`}`;
 }

@@ -1,6 +1,6 @@
 /** A finding as text, to paste into a ticket or a chat. It reads well both plain and as Markdown. */
 
-import { jobUrl } from "../address.js";
+import { findingUrl } from "../address.js";
 import { formatCount, formatDuration, nameCall, nameRanks, plural, spaced } from "../format.js";
 import { answersOf } from "./answers.js";
 import { compareCalls } from "./calls.js";
@@ -104,7 +104,7 @@ export function reportOf(health, finding, hostOf) {
       "Settings",
       Object.entries(evidence.settings ?? {}).map((pair) => pair.join("=")),
     ),
-    jobUrl(health.job, { attempt: health.attempt }),
+    findingUrl(health, finding),
   ]
     .filter(Boolean)
     .join("\n\n");

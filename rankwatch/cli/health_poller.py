@@ -11,6 +11,7 @@ from rankwatch.cli.local_server import LocalServer
 from rankwatch.cli.remote import RemoteError, get_json, job_path
 from rankwatch.client.agent.status_pipe import StatusListener
 from rankwatch.client.settings import Settings
+from rankwatch.protocol.endpoint import finding_page_url
 
 _PERIOD_S = 0.5
 _RANKS_PER_SECOND_OF_PERIOD = 64
@@ -21,9 +22,9 @@ _ENDED = ("finished", "failed")
 Health = dict[str, Any]
 
 
-def say(message: str, detail: str = "") -> None:
+def say(message: str, *details: str) -> None:
     """Prints to standard error in one write, so that the job's output cannot split the line."""
-    lines = ("".join(c if c.isprintable() else " " for c in line) for line in (message, detail))
+    lines = ("".join(c if c.isprintable() else " " for c in line) for line in (message, *details))
     text = "\n  ".join(filter(None, lines))
     with contextlib.suppress(OSError):
         os.write(2, f"rankwatch: {text}\n".encode(errors="replace"))
@@ -108,7 +109,8 @@ class HealthPoller:
                 is_news = finding["open"] and not finding["evidence"].get("expected")
                 if is_news and key not in self._announced:
                     self._announced.add(key)
-                    say(f"{finding['kind']}: {finding['summary']}", finding["advice"])
+                    url = finding_page_url(settings.server, settings.job, *key[:2])
+                    say(f"{finding['kind']}: {finding['summary']}", finding["advice"], url)
             self._blind_spots.read_health(health, time.monotonic())
             status = str(health["status"])
         except RemoteError as error:

@@ -56,7 +56,8 @@ def execute(args: argparse.Namespace) -> int:
             timeout_s=_TIMEOUT_S,
         )
     try:
-        text = f"{format_import(answer)}\n\nBrowse it at {job_page_url(args.server, answer['job'])}"
+        url = job_page_url(args.server, answer["job"], answer["attempt"])
+        text = f"{format_import(answer)}\n\nBrowse it at {url}"
     except (KeyError, TypeError):
         raise not_rankwatch(args.server) from None
     print_text(json.dumps(answer, indent=2) if args.json else text)

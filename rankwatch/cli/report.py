@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from rankwatch.protocol.endpoint import finding_page_url
 from rankwatch.protocol.names import format_ranks
 
 _SHOWN_RANKS = 3
@@ -44,8 +45,11 @@ def progress_bar(doing: str, finishing: str) -> Iterator[Callable[[int, int], No
         )
 
 
-def format_health(health: Mapping[str, Any]) -> str:
-    """A job's status, then each open finding with its evidence, then the latest closed ones."""
+def format_health(health: Mapping[str, Any], server: str = "") -> str:
+    """A job's status, then each open finding with its evidence, then the latest closed ones.
+
+    Given the job's server, each open finding ends with its link.
+    """
     size = health["world_size"]
     details = f"{size} rank{'s' * (size != 1)}"
     if health.get("attempts", 1) > 1:
@@ -61,6 +65,9 @@ def format_health(health: Mapping[str, Any]) -> str:
         if finding["open"]:
             lines += ["", f"{finding['kind']}: {finding['summary']}"]
             lines += [f"  {line}" for line in _details(finding)]
+            if server:
+                url = finding_page_url(server, health["job"], health["attempt"], finding["id"])
+                lines.append(f"  link: {url}")
     closed = [finding for finding in health["findings"] if not finding["open"]]
     if closed:
         closed.sort(key=lambda finding: finding.get("opened_us", 0))

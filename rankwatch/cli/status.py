@@ -82,7 +82,7 @@ def _format(document: Document, args: argparse.Namespace) -> str:
         f"Also running under this name: --attempt {each['attempt']}, which is {each['status']}."
         for each in document.get("concurrent_attempts", ())
     ]
-    return "\n".join([format_health(document), *map(printable, others)])
+    return "\n".join([format_health(document, args.server), *map(printable, others)])
 
 
 def _numbered(job: Document) -> Document:

@@ -27,5 +27,11 @@ def check_token(token: str) -> str:
     return token
 
 
-def job_page_url(server: str, job: str) -> str:
-    return f"{server}/jobs/{quote(job, safe='')}"
+def job_page_url(server: str, job: str, attempt: int | None = None) -> str:
+    """The job's page in the dashboard. Without an attempt, it follows the job's restarts."""
+    return f"{server}/jobs/{quote(job, safe='')}" + (f"?attempt={attempt}" if attempt else "")
+
+
+def finding_page_url(server: str, job: str, attempt: int, finding_id: int) -> str:
+    """A page that shows this finding, also after it has closed or the job has restarted."""
+    return f"{job_page_url(server, job, attempt)}&finding={finding_id}"

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from rankwatch.protocol.endpoint import job_page_url
+from rankwatch.protocol.endpoint import finding_page_url
 from rankwatch.protocol.names import content_id, storable
 from rankwatch.server.analysis import wording
 from rankwatch.server.analysis.findings import Finding, Record
@@ -25,7 +25,7 @@ def describe(dashboard_url: str, transition: Transition, now_us: int) -> str:
     job, record = transition.job, transition.record
     if transition.event == "opened":  # it may have closed before it was ever saved
         record = replace(record, closed_us=None)
-    url = f"{job_page_url(dashboard_url, job.name)}?attempt={job.attempt}"
+    url = finding_page_url(dashboard_url, job.name, job.attempt, record.id)
     key = (job.name, job.attempt, job.started_us, record.id, transition.event, now_us)
     return _document(key, url, job, record)
 

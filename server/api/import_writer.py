@@ -75,6 +75,8 @@ def _until(abandoned: threading.Event, items: Iterable[Item]) -> Iterator[Item]:
         if abandoned.is_set():
             raise AbandonedError
         yield item
+    if abandoned.is_set():  # while the last item, often the only one, was written
+        raise AbandonedError
 
 
 def _late_stream(

@@ -8,6 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from rankwatch.server.analysis.findings import Finding, Record, Status
+from rankwatch.server.store.job_list import matches, urgency_of
 from rankwatch.server.store.rows import Job
 from rankwatch.server.store.schema import (
     DELETED_NAME,
@@ -22,16 +23,6 @@ _RUNNING = ("starting", "healthy", "degraded")
 _STOPPED = ("failed", "finished", "unknown")
 _OUTAGE_GRACE_US = 3_000_000  # hosts report more often than this
 _TEARDOWN_US = 30_000_000  # an attempt's last reports can come after its restart has begun
-# Trouble first, and of that, what still runs.
-_URGENCY: dict[Status, int] = {
-    "hung": 5,
-    "degraded": 4,
-    "failed": 3,
-    "starting": 2,
-    "healthy": 2,
-    "unknown": 1,
-    "finished": 0,
-}
 
 
 @dataclass(frozen=True)
@@ -120,13 +111,11 @@ class JobReader:
         self._freshness = freshness
 
     def listing(self, job_id: int) -> JobListing:
-        return self._listings(self._select(sa.literal(0)).where(jobs.c.id == job_id))[0]
+        return self._listings(self._select().where(jobs.c.id == job_id))[0]
 
     def concurrent(self, job: Job, limit: int) -> list[JobListing]:
         """The other attempts of its name that are current and have not ended, newest first."""
-        others = self._select(sa.literal(0)).where(
-            is_named(job.name, job.team), jobs.c.id != job.id
-        )
+        others = self._select().where(is_named(job.name, job.team), jobs.c.id != job.id)
         live = others.where(~jobs.c.settled, ~jobs.c.imported, is_current())
         return self._listings(live.order_by(jobs.c.attempt.desc()).limit(limit))
 
@@ -134,13 +123,14 @@ class JobReader:
         self, query: JobQuery, after: tuple[int, int] | None, limit: int
     ) -> list[JobListing]:
         """A page of attempts: those that follow the urgency and the id in `after`."""
-        status = self._freshness.status
-        urgency = sa.case(_URGENCY, value=status) if query.trouble_first else sa.literal(0)
-        select = self._select(urgency).where(*self._conditions(query))
+        select = self._select().where(*self._conditions(query))
         if after is not None:
             last_urgency, last_id = (sa.literal(each, sa.BigInteger) for each in after)
-            select = select.where(sa.tuple_(urgency, jobs.c.id) < sa.tuple_(last_urgency, last_id))
-        return self._listings(select.order_by(sa.desc("urgency"), jobs.c.id.desc()).limit(limit))
+            less_urgent = sa.tuple_(self._urgency(), jobs.c.id) < sa.tuple_(last_urgency, last_id)
+            select = select.where(less_urgent if query.trouble_first else jobs.c.id < last_id)
+        if query.trouble_first:
+            select = select.order_by(sa.desc("urgency"))
+        return self._listings(select.order_by(jobs.c.id.desc()).limit(limit))
 
     def count(self, query: JobQuery) -> int:
         count = sa.select(sa.func.count()).select_from(jobs).where(*self._conditions(query))
@@ -222,9 +212,12 @@ class JobReader:
         )
         return read_records(self._connection, query.order_by(findings.c.id.desc()).limit(limit))
 
-    def _select(self, urgency: sa.ColumnElement[int]) -> sa.Select[tuple[object, ...]]:
+    def _urgency(self) -> sa.ColumnElement[int]:
+        return urgency_of(self._freshness.status, self._freshness.now_us)
+
+    def _select(self) -> sa.Select[tuple[object, ...]]:
         columns = [*jobs.c, _latest_attempt(), *rollup_progress.c["step", "step_us"]]
-        columns += [self._freshness.status, urgency.label("urgency")]
+        columns += [self._freshness.status, self._urgency().label("urgency")]
         return sa.select(*columns).select_from(jobs.outerjoin(rollup_progress))
 
     def _conditions(self, query: JobQuery) -> list[sa.ColumnElement[bool]]:
@@ -236,10 +229,7 @@ class JobReader:
         if query.status:
             conditions.append(self._freshness.status == query.status)
         if query.search:
-            texts = jobs.c["name", "team", "summary"]
-            conditions.append(
-                sa.or_(*(each.icontains(query.search, autoescape=True) for each in texts))
-            )
+            conditions.append(matches(query.search, self._freshness.status))
         return conditions
 
     def _listings(self, query: sa.Executable) -> list[JobListing]:

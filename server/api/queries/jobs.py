@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from fastapi import Query
+from fastapi import HTTPException, Query
 
 from rankwatch.protocol.names import format_ranks
 from rankwatch.server.analysis.findings import Record
@@ -12,6 +12,7 @@ from rankwatch.server.api import schemas
 from rankwatch.server.api.routes.parameters import Limit, PageCursor, RankFilter, cursor_numbers
 from rankwatch.server.incidents import NOTES, Incident, Reason
 from rankwatch.server.store import Job, Reader
+from rankwatch.server.store.job_list import Urgency
 from rankwatch.server.store.jobs import JobListing, JobQuery
 
 _CLOSED_IN_HEALTH = 20
@@ -36,6 +37,7 @@ def read_jobs(reader: Reader, query: JobQuery, cursor: str | None, limit: int) -
                 kind=top.kind if top else None,
                 category=category_of(top.kind) if top else None,
                 culprits=format_ranks(top.culprits) if top else "",
+                in_trouble=listing.urgency > Urgency.RUNNING,
             )
         )
     return schemas.JobList(
@@ -86,6 +88,13 @@ class FindingQuery:
     rank: Annotated[RankFilter, Query(description="A culprit.")] = None
     limit: Limit = 100
     cursor: PageCursor = None
+
+
+def read_finding(reader: Reader, job: Job, finding_id: int) -> schemas.Finding:
+    records = reader.jobs.history(job.id, before_id=finding_id + 1, limit=1)
+    if not records or records[0].id != finding_id:
+        raise HTTPException(404, f"attempt {job.attempt} has no finding {finding_id}")
+    return _finding(records[0])
 
 
 def read_findings(reader: Reader, job: Job, query: FindingQuery) -> schemas.FindingPage:

@@ -17,7 +17,13 @@ from rankwatch.server.api.export.trace import write_trace
 from rankwatch.server.api.queries.collective import CollectiveQuery, read_collective
 from rankwatch.server.api.queries.connections import ConnectionQuery, read_connections
 from rankwatch.server.api.queries.events import EventCursor, read_events
-from rankwatch.server.api.queries.jobs import FindingQuery, read_findings, read_health, read_jobs
+from rankwatch.server.api.queries.jobs import (
+    FindingQuery,
+    read_finding,
+    read_findings,
+    read_health,
+    read_jobs,
+)
 from rankwatch.server.api.queries.operations import Labels
 from rankwatch.server.api.queries.performance import read_performance
 from rankwatch.server.api.queries.rank_states import read_hosts
@@ -66,7 +72,10 @@ def jobs(
     limit: Limit = 1000,
     cursor: PageCursor = None,
 ) -> schemas.JobList:
-    """Each attempt that no later one replaces. `search` looks in its name, team and top finding."""
+    """Each attempt that no later one replaces.
+
+    Each word of `search` must be in its name, team or status, or its top finding's kind or summary.
+    """
     store: Store = request.app.state.store
     query = JobQuery(team=team, search=search, status=status, trouble_first=order == "trouble")
     with store.reading() as reader:
@@ -96,6 +105,13 @@ def findings(
     """The history of findings, newest first."""
     with requested as (reader, job):
         return read_findings(reader, job, query)
+
+
+@router.get("/{job:path}/findings/{id:int}")
+def finding(requested: RequestedJob, id: Annotated[int, Path(ge=0, lt=2**31)]) -> schemas.Finding:
+    """One finding, open or closed."""
+    with requested as (reader, job):
+        return read_finding(reader, job, id)
 
 
 @router.get("/{job:path}/events")

@@ -65,6 +65,10 @@ class JobSummary(JobHeading):
     kind: Kind | None = Field(description="Of the first open finding.")
     category: Category | None = Field(description="Of that kind.")
     culprits: RankSet
+    in_trouble: bool = Field(
+        description="It is hung, degraded or silent, has failed, or finished with wrong numbers. "
+        "False for an import, and three days after the last report."
+    )
 
 
 class JobList(Page):

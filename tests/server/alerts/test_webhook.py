@@ -102,7 +102,7 @@ def test_each_opening_and_closing_is_told_once(store, receiver):
     assert len({each["id"] for each in receiver.taken}) == 3
     opened, closed, _ = receiver.taken
     assert (opened["job"], opened["status"], closed["status"]) == ("a/b", "hung", "healthy")
-    assert opened["url"] == "https://ops.example/watch/jobs/a%2Fb?attempt=1"
+    assert opened["url"] == "https://ops.example/watch/jobs/a%2Fb?attempt=1&finding=1"
     assert (opened["finding"]["culprits"], opened["finding"]["evidence"]) == ([1], {"n": 3})
     assert (opened["finding"]["open"], closed["finding"]["closed_us"]) == (True, 9)
 
@@ -217,7 +217,8 @@ def test_in_slack_a_jobs_text_stays_text_and_fits(sqlite, receiver):
     assert [each["type"] for each in texts] == ["plain_text"] * 3
     assert texts[2]["text"] == "a" + "&amp;" * 599 + "…"
     assert link["text"] == (
-        "<https://ops.example/watch/jobs/%3C%21channel%3E%20%2Aa%2A?attempt=1|Open in rankwatch>"
+        "<https://ops.example/watch/jobs/%3C%21channel%3E%20%2Aa%2A?attempt=1&amp;finding=1"
+        "|Open in rankwatch>"
     )
 
 

@@ -1,7 +1,11 @@
+import time
+
 from rankwatch.cli.remote import job_path
+from rankwatch.protocol.batch import encode_batch
 from rankwatch.protocol.metadata import Connection, Ending, Error, Group, Stack
 from rankwatch.protocol.vocabulary import LeakKind
 from rankwatch.server.analysis import Finding, Record, Verdict
+from rankwatch.server.ingest.validate import validate_batch
 from tests.support.batches import (
     SITE,
     WORLD,
@@ -17,7 +21,7 @@ from tests.support.history import SECOND_US, Run, steady
 
 
 def record(number, kind, culprits, closed_us=None, **fields):
-    finding = Finding(kind=kind, culprits=culprits, summary=f"A {kind}.", advice="", **fields)
+    finding = Finding(kind=kind, culprits=culprits, advice="", **{"summary": f"A {kind}."} | fields)
     return Record(id=number, finding=finding, opened_us=number, closed_us=closed_us)
 
 
@@ -63,6 +67,41 @@ def test_jobs_are_searched_and_paged_with_trouble_first(each_api):
     assert [(each["attempt"], each["attempts"]) for each in attempts] == [(2, 2), (1, 2)]
 
 
+def test_present_trouble_comes_first_and_search_reads_all_that_a_row_shows(each_api):
+    api = each_api
+
+    def add(name, status, *records, age_s=0):
+        deliver(api.store, Host(name).batch(), time.time_ns() // 1000 - age_s * SECOND_US)
+        judge(api, name, status, *records)
+
+    add("live", "hung", record(1, "stall", [1], summary="Rank 1 sleeps at a.py:2."))
+    add("slow", "degraded", record(1, "straggler", [2], summary="Rank 2 is late by 1 s."))
+    add("wrong", "finished", record(1, "mismatch", [1], summary="Types differ."))
+    add("crashed", "failed", record(1, "dead_rank", [0], summary="It raised."))
+    add("cancelled", "hung", record(1, "stall", [1]), age_s=3600)
+    add("well", "healthy")
+    add("leaky", "finished", record(1, "leak", [1]))
+    add("ancient", "failed", record(1, "dead_rank", [0]), age_s=4 * 86_400)
+    dump = validate_batch(encode_batch(Host("dump").batch()))
+    api.store.import_job([dump], Verdict(status="hung", records=[record(1, "stall", [1])]))
+
+    def listed(**params):
+        return pages(api, "/api/v1/jobs", "jobs", order="trouble", limit=2, **params)
+
+    troubled = ["live", "slow", "cancelled", "crashed", "wrong"]
+    assert [job["job"] for job in listed()] == [*troubled, "well", "dump", "ancient", "leaky"]
+    assert [job["job"] for job in listed() if job["in_trouble"]] == troubled
+    searches = {
+        "Mismatch": ["wrong"],
+        "dead rank": ["crashed", "ancient"],
+        "dead_rank crash": ["crashed"],
+        " hung  live ": ["live"],
+        "imported": ["dump"],
+        "rank 2": ["slow"],
+    }
+    assert {text: [job["job"] for job in listed(search=text)] for text in searches} == searches
+
+
 def test_the_history_of_findings_is_newest_first(api):
     deliver(api.store, Host("j").batch())
     closed = [record(2, "busy", [0], 5), record(1, "busy", [1], 5)]
@@ -73,6 +112,8 @@ def test_the_history_of_findings_is_newest_first(api):
 
     assert ids(limit=1) == [3, 2, 1]
     assert (ids(kind="busy"), ids(open=True), ids(rank=1)) == ([2, 1], [3], [3, 1])
+    assert api.get(job_path("j", "findings/2"))["culprits"] == [0]
+    assert api.request("GET", job_path("j", "findings/4")).status_code == 404
 
 
 def test_each_rank_has_a_state_under_its_host(api):
