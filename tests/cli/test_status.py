@@ -84,6 +84,7 @@ def test_the_report_names_the_culprit_and_cannot_drive_the_terminal(url, capsys)
         "      train.py:20 in main",
         "      train.py:9 in load",
         "  advice: Look at load.",
+        f"  link: {url}/jobs/a%2Fhung?attempt=1&finding=2",
         "",
         "Recovered from 1:",
         "  busy: Rank 0 was busy.",
