@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rankwatch.server import clock
+from rankwatch.server.history.summary import delete_attempt, store_summaries
 from rankwatch.server.incidents import Reason
 from rankwatch.server.metrics import Counters
 from rankwatch.server.rollups import levels
@@ -19,11 +20,14 @@ from rankwatch.server.store import Job, Reader, Store, UnavailableError
 from rankwatch.server.store.removal import ExpiryCandidate, Remover
 from rankwatch.server.store.schema import PINNED_LEVEL
 from rankwatch.server.store.space import data_bytes, data_limit_bytes, ended_history_bytes, reclaim
+from rankwatch.server.store.summaries import expire_summaries
 from rankwatch.server.worker import BackgroundService
 
 AROUND_FINDINGS_US = 60_000_000
 DAY_US = 86_400_000_000
 _RECENT_US = 300_000_000  # younger events go last, and count as dropped
+_KEEP_SUMMARIES_US = 400 * DAY_US
+_SUMMARIES_A_SWEEP = 200
 _EXPIRING_LEVELS = 4
 _LONGER_A_LEVEL = 8
 _STALE_US = 3_600_000_000  # rollups that have not moved for this long are not waited for
@@ -139,7 +143,7 @@ class RetentionWorker(BackgroundService):
         self._reclaim(now_us)
         if policy.keep_jobs_days:
             for job in remover.idle_jobs(now_us - round(policy.keep_jobs_days * DAY_US)):
-                if remover.delete(job):
+                if delete_attempt(self._store, remover, job):
                     self._purge(job)
         if policy.keep_events_days:
             self._expire(now_us, round(policy.keep_events_days * DAY_US))
@@ -148,7 +152,9 @@ class RetentionWorker(BackgroundService):
             if not fits and not self._has_warned:
                 _log.warning("--max-size is too small for the states of the running jobs; raise it")
             self._has_warned = not fits
+        expire_summaries(self._store.database, now_us - _KEEP_SUMMARIES_US)
         self._reclaim(now_us)
+        store_summaries(self._store, _SUMMARIES_A_SWEEP)  # last, since it needs room
 
     def _purge(self, job: Job) -> None:
         self._must_reclaim = True
@@ -191,6 +197,8 @@ class RetentionWorker(BackgroundService):
             yield partial(self._repeat, partial(self._remover.expire_history, job))
         for job in self._remover.idle_jobs(old_us):
             yield partial(self._delete, job)
+        for age_days in (90, 30, 7, 0):
+            yield partial(expire_summaries, self._store.database, now_us - age_days * DAY_US)
 
     def _event_steps(
         self, now_us: int, latest_us: int, loss: Reason | None
@@ -209,7 +217,7 @@ class RetentionWorker(BackgroundService):
                     yield partial(self._expire, now_us, now_us - before_us, loss)
 
     def _delete(self, job: Job) -> None:
-        if self._remover.delete(job):
+        if delete_attempt(self._store, self._remover, job):
             _log.warning(
                 "deleted attempt %d of %r to stay within --max-size", job.attempt, job.name
             )

@@ -17,6 +17,7 @@ _COMMANDS = {
     "run": "run a training command and watch every rank that it starts",
     "serve": "start the server: the dashboard, the REST API and the database",
     "status": "print the health of a job, or list the jobs",
+    "hosts": "list the hosts and their faults, or only the suspects, for sbatch --exclude",
     "analyze": "diagnose the dumps, logs, traces or recordings that a job left; needs no server",
     "import": "store such files on a server, as a job to browse",
     "export": "write a job's events as a Perfetto trace or as CSV",

@@ -32,6 +32,7 @@ from rankwatch.server.store.schema import (
     rollup_progress,
     streams,
 )
+from rankwatch.server.store.summaries import SummaryReader
 
 SomeMetadata = TypeVar("SomeMetadata", bound=Metadata)
 
@@ -50,6 +51,7 @@ class Reader:
         self.freshness = freshness
         self.jobs = JobReader(connection, freshness)
         self.rollups = RollupReader(connection)
+        self.summaries = SummaryReader(connection)
         self.block_index = BlockIndex(connection)
 
     def unsettled_jobs(self) -> list[Job]:

@@ -27,6 +27,7 @@ from rankwatch.server.store.schema import (
     rollup_progress,
     rollups,
     streams,
+    summaries,
 )
 
 _BLOCKS_AT_ONCE = 500
@@ -144,6 +145,8 @@ class Remover:
                 return False
             unsent = outbox.c.job_id == job.id, outbox.c.due_us.is_not(None)
             connection.execute(outbox.delete().where(*unsent))
+            nameless = summaries.update().values(name=DELETED_NAME)
+            connection.execute(nameless.where(summaries.c.id == job.id))
             higher = "deleted_attempts.attempt < excluded.attempt"
             row = {"name": job.name, "team": job.team, "attempt": job.attempt}
             connection.execute(upsert(connection.dialect.name, deleted_attempts, higher), row)

@@ -205,6 +205,34 @@ deleted_attempts = sa.Table(
     sa.Column("attempt", sa.Integer, nullable=False),
 )
 
+# One row an ended attempt: its hosts, their faults, and its lost time. It outlasts the attempt.
+summaries = sa.Table(
+    "summaries",
+    TABLES,
+    sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),  # the attempt's
+    sa.Column("team", sa.Text, nullable=False),
+    sa.Column("name", sa.Text, nullable=False),  # DELETED_NAME once the attempt is gone
+    sa.Column("attempt", sa.Integer, nullable=False),
+    sa.Column("position", sa.BigInteger, nullable=False),  # the attempt's, if it was settled
+    sa.Column("imported", sa.Boolean, nullable=False),
+    sa.Column("world_size", sa.Integer, nullable=False),
+    sa.Column("started_us", sa.BigInteger, nullable=False),
+    sa.Column("ended_us", sa.BigInteger, nullable=False),
+    sa.Column("losses", sa.Text, nullable=False),  # JSON, as is the next
+    sa.Column("faults", sa.Text, nullable=False),
+    sa.Column("hosts", sa.LargeBinary, nullable=False),  # JSON, compressed with zlib
+    sa.Index("summaries_by_end", "ended_us"),
+    sa.Index("summaries_by_name", "name"),
+)
+
+# When each host was last said to be repaired.
+cleared_hosts = sa.Table(
+    "cleared_hosts",
+    TABLES,
+    sa.Column("host", sa.Text, primary_key=True),
+    sa.Column("cleared_us", sa.BigInteger, nullable=False),
+)
+
 tokens = sa.Table(
     "tokens",
     TABLES,

@@ -9,8 +9,9 @@ from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api import errors, schemas
 from rankwatch.server.api.routes.parameters import reading
 from rankwatch.server.api.scope import TeamScope, caller_of
+from rankwatch.server.history.summary import delete_attempt
 from rankwatch.server.retention import AROUND_FINDINGS_US, RetentionPolicy
-from rankwatch.server.store import Job, UnavailableError
+from rankwatch.server.store import Job, Store, UnavailableError
 from rankwatch.server.store.removal import Remover
 from rankwatch.server.store.space import used_bytes
 
@@ -48,12 +49,13 @@ def delete_job(
     attempt: Annotated[int | None, Query(ge=1, le=2**31 - 1, description="Else all.")] = None,
 ) -> schemas.Deletion:
     """Delete a job for good. One that still reports is refused, as it would come back."""
-    remover = Remover(request.app.state.store.database, request.app.state.counters.incidents)
+    store: Store = request.app.state.store
+    remover = Remover(store.database, request.app.state.counters.incidents)
     with reading(request, job, attempt, team) as (reader, found):
         chosen = [found] if attempt else reader.jobs.attempts(job, found.team)
     live = [e for e in chosen if not e.settled and clock.now_us() - e.updated_us < _LIVE_US]
     if not (left := [each for each in live if not each.imported]):
-        left = [each for each in chosen if not _delete(remover, each)]
+        left = [each for each in chosen if not _delete(store, remover, each)]
     if left:
         detail = f"attempt {left[0].attempt} of {job!r} still reports; stop the job first"
         raise HTTPException(409, detail)
@@ -62,8 +64,8 @@ def delete_job(
     )
 
 
-def _delete(remover: Remover, job: Job) -> bool:
+def _delete(store: Store, remover: Remover, job: Job) -> bool:
     try:
-        return remover.delete(job)
+        return delete_attempt(store, remover, job)
     except UnavailableError:  # the outage is now known, so the second try may use the reserve
-        return remover.delete(job)
+        return delete_attempt(store, remover, job)

@@ -43,6 +43,7 @@ def test_every_key_starts_with_the_job():
             *(each for each in table.indexes if each.name != "notices_by_due"),
         ]
         is_shared = table.name in ("jobs", "deleted_attempts", "reserve", "tokens", "team_webhooks")
+        is_shared |= table.name in ("summaries", "cleared_hosts")
         assert is_shared or {key.columns.keys()[0] for key in keys} == {"job_id"}
 
 
