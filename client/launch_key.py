@@ -16,6 +16,13 @@ LAUNCH_VARIABLES = (
     *_MPI_JOB_IDS, *_MPI_SIZES, "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "LOCAL_WORLD_SIZE",
     "WORLD_SIZE", "KUBERNETES_SERVICE_HOST",
 )  # fmt: skip
+# The first that is set decides: a step may use fewer nodes than its allocation.
+NODE_COUNT_VARIABLES = ("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
+ALL_AND_LOCAL_RANK_COUNTS = (
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+)
 _OWN_ADDRESS = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0|\[?::1?\]?")
 _TCP_HOST = re.compile(r"tcp://([^/?]+):\d+")
 _CLUSTER_SUFFIX = re.compile(r"\.([^.]+)\.svc(\..*)?$")
@@ -32,6 +39,15 @@ def launch_key(environ: Mapping[str, str], rendezvous_url: str = "") -> str:
     if environ.get("LOCAL_WORLD_SIZE", "?") == environ.get("WORLD_SIZE"):
         parts.append(socket.gethostname())
     return storable("/".join(parts), 200)
+
+
+def launcher_spans_hosts(environ: Mapping[str, str]) -> bool:
+    """Whether these variables show a job on several hosts. The NCCL plugin has the same test."""
+    nodes = next((environ[name] for name in NODE_COUNT_VARIABLES if name in environ), "1")
+    return nodes != "1" or any(
+        total in environ and local in environ and environ[total] != environ[local]
+        for total, local in ALL_AND_LOCAL_RANK_COUNTS
+    )
 
 
 def _port_or_file(url: str) -> str:

@@ -57,6 +57,7 @@ class Session:
         self.recorder = Recorder(rank, writer, code_map)
         self._process: Process | None = None
         self._hang_after_s = settings.hang_after_s
+        self._kill_after_s = settings.kill_after_s
         self._errors = 0
         self._first_error = ""
         safety.job_folder_path, safety.on_error = folder, self._count_error
@@ -84,6 +85,7 @@ class Session:
             versions={"rankwatch": rankwatch.__version__, "python": platform.python_version()}
             | versions,
             settings=reported_settings(os.environ),
+            kill_after_s=self._kill_after_s,
         )
         self.set_hang_after(self._hang_after_s)
 

@@ -1,5 +1,6 @@
 """Resolves a job's name, server and token from arguments and the environment."""
 
+import contextlib
 import os
 import re
 import sys
@@ -9,9 +10,13 @@ from dataclasses import dataclass, field
 from rankwatch.client.integrations import INTEGRATIONS
 from rankwatch.protocol.endpoint import DEFAULT_SERVER, check_server_url, check_token
 from rankwatch.protocol.masking import mask, secrets_in
+from rankwatch.protocol.metadata import MAX_SETTING_S
 from rankwatch.protocol.names import MAX_JOB_NAME_CHARS, check_job_name, storable
 
 HOOKS = ("auto", "native", "python")  # the values of RANKWATCH_HOOK
+ON_HANG = ("report", "kill")
+DEFAULT_KILL_AFTER_S = 60
+KILL_VARIABLES = ("RANKWATCH_ON_HANG", "RANKWATCH_KILL_AFTER")
 _MADE_UP_RUN_ID = re.compile(r"none|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|")
 _LAUNCHERS = tuple(each.launcher for each in INTEGRATIONS if each.launcher)
 _MASTER_SETTINGS = "|".join(name for each in INTEGRATIONS for name in each.master if name)
@@ -30,6 +35,7 @@ class Settings:
     record: str = ""  # the absolute path of the folder for a recording
     server_uid: int | None = None  # if nobody named the server, the user who must own it
     hang_after_s: float = 0.0  # 0 for the server's
+    kill_after_s: float = 0.0  # how long a hang may last; 0 to only report it
 
     @classmethod
     def resolve(cls, server: str | None, job: str | None, token: str | None) -> "Settings":
@@ -49,6 +55,7 @@ class Settings:
             token=check_token(token or environ.get("RANKWATCH_TOKEN", "")),
             record=record and os.path.abspath(record),
             server_uid=server_uid,
+            kill_after_s=kill_after_in(environ),
         )
 
     def as_environment(self) -> dict[str, str]:
@@ -60,7 +67,22 @@ class Settings:
             "RANKWATCH_TOKEN": self.token,
             "RANKWATCH_RECORD": self.record,
             "RANKWATCH_HANG_AFTER": str(self.hang_after_s or ""),
+            "RANKWATCH_ON_HANG": "kill" if self.kill_after_s else "report",
+            "RANKWATCH_KILL_AFTER": str(self.kill_after_s or ""),
         }
+
+
+def kill_after_in(environ: Mapping[str, str]) -> float:
+    """The seconds after which a hung job is killed, or 0. Raises ValueError for a bad value."""
+    on_hang, after = (environ.get(name) for name in KILL_VARIABLES)
+    if on_hang and on_hang not in ON_HANG:
+        raise ValueError(f"RANKWATCH_ON_HANG must be {' or '.join(ON_HANG)}")
+    if on_hang != "kill":
+        return 0.0
+    with contextlib.suppress(ValueError):
+        if 0 < (after_s := float(after or DEFAULT_KILL_AFTER_S)) <= MAX_SETTING_S:
+            return after_s
+    raise ValueError("RANKWATCH_KILL_AFTER is not a number of seconds above 0")
 
 
 def default_job_name(environ: Mapping[str, str], command: Sequence[str]) -> str:

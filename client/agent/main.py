@@ -14,6 +14,7 @@ from rankwatch.client.agent.export.file import FileDestination
 from rankwatch.client.agent.export.http import HttpDestination
 from rankwatch.client.agent.export.sender import Destination, Sender
 from rankwatch.client.agent.export.spool import Spool
+from rankwatch.client.agent.kill.executor import KillExecutor
 from rankwatch.client.agent.losses import Cause
 from rankwatch.client.agent.shutdown import Shutdown
 from rankwatch.client.safety import is_strict
@@ -52,6 +53,7 @@ class Agent:
         ]
         self._shutdown = Shutdown(self._senders, partial(job_folder.post_notice, folder))
         self._streams: list[HostStream] = []
+        self._executors: dict[HostStream, KillExecutor] = {}
         self._seen: set[str] = set()
         self._joined_s = 0.0
         self._collected_s = 0.0
@@ -63,6 +65,7 @@ class Agent:
             if self._find_new_ranks() or self._until_report_s() <= 0 or self._ranks_need_reading():
                 self._collect()
                 has_woken = True
+            self._follow_kill_orders()
             is_ending = not self._streams or any(s.is_over or s.closing for s in self._streams)
             for sender in self._senders:
                 sender.work(self._streams)
@@ -128,6 +131,7 @@ class Agent:
         if stream is None:
             words = [sender.destination.offsets_word for sender in self._senders]
             self._streams.append(HostStream(self._job, rank, self._probes, self._spool, words))
+            self._shutdown.note_restart(rank.join.report)
         else:
             stream.add(rank)
 
@@ -162,6 +166,16 @@ class Agent:
         for stream in self._streams:
             if stream.queue.drop_overflow():
                 stream.note_new_state()
+
+    def _follow_kill_orders(self) -> None:
+        for stream in self._streams:
+            for sender in self._senders:
+                if (order := sender.pending(stream).kill_order) and not stream.is_over:
+                    if stream not in self._executors:
+                        self._executors[stream] = KillExecutor(stream, self._collect)
+                    if message := self._executors[stream].follow(order):
+                        self._shutdown.note_kill(stream, message)
+                        self._shutdown.report_status(self._streams)
 
     def _release_leaving_ranks(self) -> None:
         for stream in self._streams:
@@ -202,6 +216,7 @@ class Agent:
                 for sender in self._senders
             ):
                 self._shutdown.retire(stream)
+                self._executors.pop(stream, None)
                 self._streams.remove(stream)
 
 

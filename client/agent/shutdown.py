@@ -34,7 +34,14 @@ class Shutdown:
         # By the address of the `rankwatch run` above a rank. Several can share an agent.
         self._undelivered: defaultdict[str, Counter[Sender]] = defaultdict(Counter)
         self._sent: dict[str, AgentStatus] = {}
+        self._kills: dict[str, str] = {}  # of each address's latest stream
         self._has_warned = False
+
+    def note_kill(self, stream: HostStream, message: str) -> None:
+        self._kills |= dict.fromkeys(_addresses(stream), message)
+
+    def note_restart(self, address: str) -> None:
+        self._kills.pop(address, None)
 
     def retire(self, stream: HostStream) -> None:
         for address in _addresses(stream):
@@ -63,6 +70,7 @@ class Shutdown:
                 is_over=is_over,
                 is_final=is_over and all(each.is_done_or_stuck(own) for each in self._senders),
                 messages=self._messages(address, own) if is_over else [],
+                kill=self._kills.get(address, ""),
             )
             if report != self._sent.get(address):
                 self._sent[address] = report

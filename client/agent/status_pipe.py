@@ -17,6 +17,7 @@ class AgentStatus:
     is_over: bool = False  # every rank has ended
     is_final: bool = False  # and waiting for the agent will bring nothing more
     messages: list[str] = field(default_factory=list)
+    kill: str = ""  # what to tell the user, if the agent has killed the latest ranks
 
 
 class StatusListener:
@@ -27,13 +28,22 @@ class StatusListener:
         self.address = f"{path} pipe:[{os.fstat(self._descriptor).st_ino}]"
         self._latest: AgentStatus | None = None
         self._lock = threading.Lock()
+        self._kills: list[str] = []
 
     def latest(self) -> AgentStatus | None:
         with self._lock, contextlib.suppress(BlockingIOError, TypeError, ValueError):
-            self._latest = AgentStatus(
-                **json.loads(os.read(self._descriptor, 1 << 16).splitlines()[-1])
-            )
+            for line in os.read(self._descriptor, 1 << 16).splitlines():
+                earlier, self._latest = self._latest, AgentStatus(**json.loads(line))
+                if self._latest.kill and not (earlier and earlier.kill):
+                    self._kills.append(self._latest.kill)
         return self._latest
+
+    def take_kills(self) -> list[str]:
+        """Each kill's message once, even if the next attempt has begun since."""
+        self.latest()
+        with self._lock:
+            kills, self._kills = self._kills, []
+        return kills
 
 
 def send(address: str, report: AgentStatus) -> None:

@@ -13,6 +13,7 @@ from rankwatch.client import job_folder
 from rankwatch.client.agent.launcher import AgentLauncher
 from rankwatch.client.poller import Poller
 from rankwatch.client.recorder.exit_hooks import ExitHooks
+from rankwatch.client.recorder.flight_dump import start_dump
 from rankwatch.client.recorder.recorder import Recorder
 from rankwatch.client.recorder.thread_dump import dump_threads
 from rankwatch.client.safety import guarded, warn_once
@@ -29,7 +30,7 @@ class PollThread:
         self._launcher = launcher
         self._pollers: list[Callable[[], float | None]] = []
         self._finalizers: list[Callable[[], None]] = []
-        self._answered_request = 0
+        self._answered_request = self._answered_dump_request = 0
         self._next_period_s = 0.0
         self._poller = Poller(self._poll, self._clear_heartbeat, "rankwatch", interruptible_s=0)
         self.wake = self._poller.wake
@@ -70,6 +71,9 @@ class PollThread:
         if words[Word.STACK_REQUEST] != self._answered_request:
             self._answered_request = words[Word.STACK_REQUEST]
             self._report_stack()
+        if words[Word.DUMP_REQUEST] != self._answered_dump_request:
+            self._answered_dump_request = words[Word.DUMP_REQUEST]
+            start_dump(self._recorder.writer, self._answered_dump_request)
         self._launcher.check_if_due()
 
     def _report_stack(self) -> None:

@@ -44,6 +44,7 @@ class AgentSupervisor:
                 for warning in job_folder.claim_notices(folder):  # no rank is left to say it
                     say(warning)
             report = self._listener.latest()
+            self._say_kills()
             if (report.is_final if report else not folders) or self._is_late(report, ended_s):
                 return report
             time.sleep(0.01)
@@ -54,8 +55,12 @@ class AgentSupervisor:
 
     def _run(self) -> None:
         while not self._closing.wait(_PERIOD_S):
-            self._listener.latest()  # or the pipe would fill
+            self._say_kills()  # it also reads the pipe, which would fill
             self._check_agents(AgentLauncher.check_if_due)
+
+    def _say_kills(self) -> None:
+        for message in self._listener.take_kills():
+            say(message)
 
     def _check_agents(self, check: Callable[[AgentLauncher], object]) -> None:
         for launcher in self._in_use():

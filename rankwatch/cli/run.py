@@ -11,9 +11,17 @@ from collections.abc import Mapping, Sequence
 import rankwatch
 from rankwatch.cli import UserError
 from rankwatch.cli.options import add_setting, one_of, port, seconds
-from rankwatch.client.settings import HOOKS, Settings, default_job_name
+from rankwatch.client.launch_key import launcher_spans_hosts
+from rankwatch.client.settings import (
+    DEFAULT_KILL_AFTER_S,
+    HOOKS,
+    ON_HANG,
+    Settings,
+    default_job_name,
+)
 from rankwatch.protocol.endpoint import DEFAULT_PORT
 
+KILLED_STATUS = 124  # as of timeout(1). A script can tell it from a crash, and requeue.
 _CLOSING_LIMIT_S = 1.0  # a rank may have waited 0.4 s already, and we may add 2 s in all
 _STUCK_LIMIT_S = 0.4
 _SERVER_SETTINGS = ("startup_after", "db")
@@ -23,13 +31,6 @@ _ONE_VIEW = (
     "`--server http://HOST:8642 --token T`, or add `--record DIR` on a shared disk"
 )
 _NODES_FLAG = re.compile(r"(?:^| )--(?:nnodes|num[-_]nodes|num[-_]machines)[= ](?:\d+:)?(\d+)\b")
-# The first that is set decides: a step may use fewer nodes than its allocation.
-_SLURM_NODES = ("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
-_ALL_AND_LOCAL_RANKS = (
-    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +63,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="PyTorch's hook: native, python, or auto for the native one once it is built",
     )
-    started = "for a server that this command starts:"
     add_setting(
         parser,
         "--hang-after",
@@ -70,6 +70,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="seconds without progress that make a hang in this job; else the server's",
     )
+    add_setting(
+        parser,
+        "--on-hang",
+        type=one_of(*ON_HANG),
+        default="report",
+        metavar="ACTION",
+        help="report, or kill: save the ranks' stacks and dumps, and end them for a restart",
+    )
+    add_setting(
+        parser,
+        "--kill-after",
+        type=seconds,
+        default=DEFAULT_KILL_AFTER_S,
+        metavar="SECONDS",
+        help="with --on-hang kill, seconds for which the job must have been hung",
+    )
+    started = "for a server that this command starts:"
     add_setting(
         parser,
         "--startup-after",
@@ -131,6 +148,7 @@ def execute(args: argparse.Namespace) -> int:
         record=record,
         server_uid=server_uid,
         hang_after_s=args.hang_after or 0.0,
+        kill_after_s=args.kill_after if args.on_hang == "kill" and url else 0.0,
     )
     if url:
         say(f"watching {job} at {job_page_url(url, job)}")
@@ -138,6 +156,8 @@ def execute(args: argparse.Namespace) -> int:
         say(_ONE_VIEW)
     if record:
         say(f"recording {job} in {record}")
+    if args.on_hang == "kill" and (is_partial or not url):
+        say("--on-hang kill can act only with a server that sees all ranks; add --server")
     # A variable may be meant for the server's own command, so only flags earn this note.
     flags = [name for name in given if f"RANKWATCH_{name.upper()}" not in os.environ]
     if flags and started is None:
@@ -170,7 +190,7 @@ def execute(args: argparse.Namespace) -> int:
         say(f"to see this job again: {_serve_command(started.other_database() or args.db)}")
     if record and report is not None:
         say(f"for the verdict: rankwatch analyze {shlex.quote(record)}")
-    return status
+    return KILLED_STATUS if report is not None and report.kill else status
 
 
 def _prepare_recording(folder: str) -> str:
@@ -210,9 +230,7 @@ def spans_hosts(environ: Mapping[str, str], command: Sequence[str]) -> bool:
     nodes = [
         *_NODES_FLAG.findall(" ".join(command)),
         environ.get("PET_NNODES", "").rpartition(":")[2],
-        next((environ[name] for name in _SLURM_NODES if name in environ), ""),
     ]
-    return any(each.isdecimal() and int(each) > 1 for each in nodes) or any(
-        total in environ and local in environ and environ[total] != environ[local]
-        for total, local in _ALL_AND_LOCAL_RANKS
+    return any(each.isdecimal() and int(each) > 1 for each in nodes) or launcher_spans_hosts(
+        environ
     )

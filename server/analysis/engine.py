@@ -1,5 +1,6 @@
 """Runs the rules in order of precedence: a snapshot and a time go in, findings come out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,8 @@ class Diagnosis:
     silent: Column  # by rank
     pauses: list[Pause]
     progress_us: Column  # by rank
+    context: Context
+    ended_pauses: Sequence[Pause] = ()  # since the last diagnosis; `PauseHistory` finds them
 
     @property
     def was_stopped(self) -> bool:
@@ -63,6 +66,7 @@ def analyze(snapshot: Snapshot, now_us: int, limits: Limits) -> Diagnosis:
         silent=context.exits.silent,
         pauses=context.pauses,
         progress_us=context.waits.progress_us,
+        context=context,
     )
 
 

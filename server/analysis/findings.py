@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from rankwatch.protocol.kill_order import KillOrder
+
 Status = Literal["starting", "healthy", "degraded", "hung", "failed", "finished", "unknown"]
 
 # A finding waits this long, so that a state read halfway through a change is not taken for a fault.
@@ -91,3 +93,4 @@ class Verdict:
     records: list[Record]  # all that the job ever had: open ones first, and the root cause first
     note: str = ""  # what the data cannot show
     ended: bool = False  # every rank has ended and reported, so only new data can change this
+    kill_order: KillOrder | None = None

@@ -1,12 +1,15 @@
 """Follows findings over time: each is opened once, updated, closed on recovery, and kept."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from rankwatch.server.analysis.engine import Diagnosis
 from rankwatch.server.analysis.findings import Finding, Record, Verdict
 from rankwatch.server.analysis.rules import category_of, rule_of
+from rankwatch.server.analysis.state.pauses import Pause
 
+_KILLED = "Then rankwatch killed the job."
 _NO_HANGS = ("dead_rank", "silent")
 _TREND_GRACE_US = 5_000_000  # so that one at the edge of its limit does not open again and again
 
@@ -34,7 +37,7 @@ class FindingHistory:
                 continue  # as the only open finding, it would read as the cause
             same = [id_ for id_, old in earlier.items() if _is_same_fault(old, finding)]
             same.sort(key=lambda id_: earlier[id_].kind != finding.kind)
-            if diagnosis.is_failing and _follows_from_the_end(finding, earlier, frozen):
+            if diagnosis.is_failing and _follows_from_the_end(finding, earlier, frozen, diagnosis):
                 if finding.kind == "dead_rank":
                     earlier |= {id_: _with_end(earlier[id_], finding) for id_ in frozen}
                 continue
@@ -58,19 +61,47 @@ class FindingHistory:
                 current[id_] = finding
                 self._records[id_] = replace(self._records[id_], finding=finding)
             else:
-                finding = _recovered(finding) if _has_gone_on(finding, diagnosis) else finding
                 finding = replace(finding, ended_us=finding.ended_us or self._last_seen_us(id_))
                 self._records[id_] = replace(self._records[id_], finding=finding, closed_us=now_us)
         self._open = dict(sorted(current.items(), key=lambda item: not item[1].halts))
-        closed = [record for record in self._records.values() if not record.open]
-        closed.sort(key=lambda record: -record.id)
-        findings = list(self._open.values())
+        self._mark_recovered(diagnosis.ended_pauses)
         return Verdict(
-            status=diagnosis.status_with(findings),
-            records=[self._records[id_] for id_ in self._open] + closed,
+            status=diagnosis.status_with(list(self._open.values())),
+            records=self._in_order(),
             note="" if frozen and diagnosis.is_failing else diagnosis.note,
             ended=diagnosis.ended,
         )
+
+    def end_by_kill(self, diagnosis: Diagnosis, kill: dict[str, Any], now_us: int) -> Verdict:
+        """Records the kill on its cause. All that ranks do afterwards follows from the kill, so
+        no finding opens, changes or closes any more."""
+        if not any(each.halts for each in self._open.values()):  # the hang itself was not judged
+            causes = [each for each in diagnosis.findings if each.kind != "dead_rank"]
+            self.advance(replace(diagnosis, findings=causes), now_us)
+        halting = [id_ for id_, each in self._open.items() if each.halts]
+        for id_ in halting[:1]:
+            cause = self._open[id_]
+            summary = cause.summary + f" {_KILLED}" * ("kill" not in cause.evidence)
+            cause = replace(cause, summary=summary, evidence=cause.evidence | {"kill": kill})
+            self._open[id_], self._records[id_] = cause, replace(self._records[id_], finding=cause)
+        context = diagnosis.context
+        return Verdict(
+            status="failed",
+            records=self._in_order(),
+            note="" if halting else "rankwatch killed this job after a hang.",
+            ended=context.all_exited and not context.snapshot.behind,
+        )
+
+    def _in_order(self) -> list[Record]:
+        closed = [record for record in self._records.values() if not record.open]
+        closed.sort(key=lambda record: -record.id)
+        return [self._records[id_] for id_ in self._open] + closed
+
+    def _mark_recovered(self, ended: Sequence[Pause]) -> None:
+        """Marks the findings about pauses that have ended, so that later attempts learn them."""
+        for id_, record in self._records.items() if ended else ():
+            if any(_is_about(record, pause) for pause in ended):
+                self._records[id_] = replace(record, finding=_recovered(record.finding))
 
     def _reopen_or_add(self, finding: Finding, now_us: int) -> int:
         """The id of a newly opened finding. A leak that goes on after a pause keeps its old one."""
@@ -119,14 +150,16 @@ def _is_wait(finding: Finding) -> bool:
     return category_of(finding.kind) in ("hang", "pause")
 
 
-def _follows_from_the_end(finding: Finding, earlier: dict[int, Finding], frozen: set[int]) -> bool:
+def _follows_from_the_end(
+    finding: Finding, earlier: dict[int, Finding], frozen: set[int], diagnosis: Diagnosis
+) -> bool:
     """Whether it only comes from a hung job's teardown. A rank's own failure does not."""
     if finding.kind != "dead_rank":
         return bool(frozen) and _is_wait(finding)
     hangs = [each for each in earlier.values() if each.halts and each.kind not in _NO_HANGS]
     blamed = {rank for hang in hangs for rank in hang.culprits}
     # People abort a hung process to get its traceback or its core.
-    is_aborted = all(each["state"] == "killed by SIGABRT" for each in finding.evidence["ranks"])
+    is_aborted = bool(diagnosis.context.exits.aborted[finding.culprits].all())
     is_aborted &= blamed >= set(finding.culprits)
     return bool(hangs) and (finding.evidence["killed_from_outside"] or is_aborted)
 
@@ -148,16 +181,12 @@ def _no_less_urgent(new: Finding, old: Finding) -> Finding:
     return replace(new, evidence=new.evidence | {"expected": False, "has_halted": old.urgency == 2})
 
 
-def _has_gone_on(finding: Finding, diagnosis: Diagnosis) -> bool:
-    """Whether this is a pause that its culprits have come out of."""
-    if "pause" not in finding.evidence or diagnosis.is_failing:
+def _is_about(record: Record, pause: Pause) -> bool:
+    """Whether the finding closed during this pause of one of its culprits."""
+    finding = record.finding
+    if "pause" not in finding.evidence or (record.closed_us or 0) <= pause.progress_us:
         return False
-    paused = {
-        pause.rank
-        for pause in diagnosis.pauses
-        if pause.length_us >= finding.evidence["pause"]["length_s"] * 1e6
-    }
-    return paused.isdisjoint(finding.culprits) and not diagnosis.silent[finding.culprits].any()
+    return pause.rank in finding.culprits
 
 
 def _recovered(finding: Finding) -> Finding:

@@ -39,6 +39,7 @@ def write_verdict(
         note=storable(verdict.note, _MAX_LINE_CHARS),
         summary=storable(top.summary, _MAX_LINE_CHARS) if top else None,
         judged_position=position,
+        kill_order=to_json(verdict.kill_order) if verdict.kill_order else None,
         settled=jobs.c.position == position if settle else False,
     )
     if fresh_until_us is not None:

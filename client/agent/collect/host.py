@@ -24,6 +24,7 @@ from rankwatch.protocol.batch import Batch, Clock, Origin
 from rankwatch.protocol.metadata import RasReport
 from rankwatch.protocol.names import storable
 from rankwatch.protocol.ring import Word
+from rankwatch.protocol.tables import Table
 
 _SLOW_CONNECTION_US = 300_000
 _RAS_PERIOD_US = 10_000_000
@@ -58,6 +59,11 @@ class HostStream:
     def is_retired(self) -> bool:
         """Whether an earlier agent began to remove these rings, so that some may be missing."""
         return any(rank.ring.words[Word.RETIRED] == self._id for rank in self.ranks.values())
+
+    @property
+    def heartbeats(self) -> Table:
+        """As of the last collection."""
+        return self._state.heartbeats
 
     def accepts(self, rank: JoinedRank) -> bool:
         """Whether a rank belongs here, and not to a restart or another job of the same name."""

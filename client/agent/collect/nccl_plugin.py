@@ -16,7 +16,7 @@ from rankwatch.client.agent.collect.ring_reader import RingReader, RingRows
 from rankwatch.client.agent.export.offsets import ReadOffsets
 from rankwatch.client.recorder.call_sites import CodeMap
 from rankwatch.client.safety import seconds_of
-from rankwatch.client.settings import reported_settings
+from rankwatch.client.settings import kill_after_in, reported_settings
 from rankwatch.protocol import ring
 from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.metadata import LinkEnd, Links, Process
@@ -32,12 +32,17 @@ _LAUNCH_LIMIT_US = 500_000
 
 def plugin_process(seen: Process, variables: Mapping[str, str]) -> Process:
     """Completes what is seen from outside of a rank that only the plugin records."""
+    try:
+        kill_after_s = kill_after_in(variables)
+    except ValueError:
+        kill_after_s = 0.0
     return replace(
         seen,
         hook="nccl",
         versions={"rankwatch": rankwatch.__version__},
         settings=reported_settings(variables),
         hang_after_s=seconds_of("RANKWATCH_HANG_AFTER", os.environ.get("RANKWATCH_HANG_AFTER")),
+        kill_after_s=kill_after_s,
     )
 
 

@@ -115,6 +115,7 @@ class _ChangingTable:
 class RingReader:
     def __init__(self, path: str) -> None:
         """Raises OSError or FormatError if the file is not a whole ring of a known version."""
+        self.path = path
         self._stem = path.removesuffix(ring.RING_SUFFIX)
         self._notes_path = self._stem + ring.NOTES_SUFFIX
         self._replaced_ns = 0

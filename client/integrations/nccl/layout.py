@@ -7,7 +7,12 @@ from rankwatch.client import job_folder, session
 from rankwatch.client.integrations import INTEGRATIONS, nccl
 from rankwatch.client.integrations.nccl import launching
 from rankwatch.client.integrations.pytorch.native import layout as hook_layout
-from rankwatch.client.launch_key import LAUNCH_VARIABLES
+from rankwatch.client.launch_key import (
+    ALL_AND_LOCAL_RANK_COUNTS,
+    LAUNCH_VARIABLES,
+    NODE_COUNT_VARIABLES,
+)
+from rankwatch.client.settings import KILL_VARIABLES
 from rankwatch.protocol import ring, vocabulary
 
 # A rank and the job's size. Under Slurm, mpirun's ranks inherit the variables of its daemons.
@@ -57,7 +62,14 @@ def header() -> str:
     lists = {
         "LAUNCHER_VARIABLES[][2]": _LAUNCHERS,
         "HOOKED_LIBRARIES[]": _HOOKED_LIBRARIES,
-        "REPORTED_VARIABLES[]": [*LAUNCH_VARIABLES, *masters, "CUDA_VISIBLE_DEVICES"],
+        "REPORTED_VARIABLES[]": [
+            *LAUNCH_VARIABLES,
+            *KILL_VARIABLES,
+            *masters,
+            "CUDA_VISIBLE_DEVICES",
+        ],
+        "ALL_AND_LOCAL_RANK_COUNTS[][2]": ALL_AND_LOCAL_RANK_COUNTS,
+        "NODE_COUNT_VARIABLES[]": NODE_COUNT_VARIABLES,
     }
     braces = str.maketrans("[]", "{}")
     link_row = struct.Struct("<" + "".join(code for _, code in ring.LINK_FIELDS))

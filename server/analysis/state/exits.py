@@ -44,6 +44,7 @@ class Exits:
     abnormal: Column
     dead: Column  # the first to fail
     killed: Column  # by a signal from outside
+    aborted: Column  # by SIGABRT, with no exception or CUDA error of its own
     victim: Column  # its communication failed before it did
     timed_out: Column
     ended_us: Column  # NEVER while it runs
@@ -103,6 +104,7 @@ class _RankExits:
         self.timed_out = mask_of(events["rank"][timed_out], size)
         self.ended_well, self.called_exit, self.abnormal, self.victim = np.zeros((4, size), bool)
         self.crashed, self.killed, self.stopped, self.gave_no_reason = np.zeros((4, size), bool)
+        self.aborted = np.zeros(size, bool)
         self.ended_us, self.exited_us, self.failure_us = np.full((3, size), NEVER)
         self.signature: dict[int, object] = {}
         if snapshot.endings:
@@ -138,6 +140,8 @@ class _RankExits:
     def _add_bad_end(self, snapshot: Snapshot, ending: Ending, overdue: bool) -> None:
         rank = ending.rank
         self.abnormal[rank] = True
+        has_own_error = ending.error is not None or rank in snapshot.device_errors
+        self.aborted[rank] = ending.signal == signal.SIGABRT and not has_own_error
         self.failure_us[rank] = self.ended_us[rank]
         error = error_in_flight(snapshot, rank)
         if (handling := snapshot.handlings.get(rank)) and handling.error == error:
@@ -193,6 +197,7 @@ def classify_exits(snapshot: Snapshot, now_us: int, limits: Limits) -> Exits:
         abnormal=ends.abnormal,
         dead=dead,
         killed=ends.killed | ends.stopped,
+        aborted=ends.aborted,
         victim=ends.victim & ~dead,
         timed_out=ends.timed_out,
         ended_us=ends.ended_us,

@@ -15,6 +15,7 @@ from rankwatch.protocol.metadata import (
     Ending,
     Group,
     Handling,
+    HostKill,
     Links,
     Loss,
     Member,
@@ -30,6 +31,7 @@ from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Op
 from rankwatch.server.analysis.engine import analyze
 from rankwatch.server.analysis.findings import Limits, Record, Verdict
+from rankwatch.server.analysis.kill_planner import KillPlanner
 from rankwatch.server.analysis.lifecycle import FindingHistory
 from rankwatch.server.analysis.matching.blocked_time import BlockedTime
 from rankwatch.server.analysis.matching.differences import Differences
@@ -82,6 +84,7 @@ class JobState:
         self._world_size = world_size
         self._limits = limits
         self._history = FindingHistory(history)
+        self._kill_planner = KillPlanner(self._history)
         self._pause_history = PauseHistory([*earlier, *history])
         self._rhythm = Rhythm()
         self._own_hang_after_s = 0.0
@@ -137,12 +140,15 @@ class JobState:
                     self._ignored_sites += entry.id not in self._sites
             elif isinstance(entry, Process):
                 self._processes[entry.rank] = entry
+                self._kill_planner.observe(entry)
                 if entry.hang_after_s > self._own_hang_after_s:  # if ranks differ, the longest
                     self._own_hang_after_s = entry.hang_after_s
                     self._limits = self._limits.for_job(entry.hang_after_s)
             elif isinstance(entry, Ending):
                 if entry.exited_us or not self._endings.get(entry.rank, entry).exited_us:
                     self._endings[entry.rank] = entry
+            elif isinstance(entry, HostKill):
+                self._kill_planner.observe(entry)
             elif isinstance(entry, Handling):
                 self._handlings[entry.rank] = entry
             elif isinstance(entry, DeviceError):
@@ -218,9 +224,10 @@ class JobState:
             snapshot = replace(snapshot, known_silent_us=0)
         diagnosis = analyze(snapshot, now_us, self._limits)
         if not diagnosis.is_failing:  # a dying rank's last moves are no recovery
-            self._pause_history.end_pauses(diagnosis.progress_us)
+            ended = self._pause_history.end_pauses(diagnosis.progress_us)
+            diagnosis = replace(diagnosis, ended_pauses=ended)
         self._pause_history.observe(diagnosis.pauses)
-        return self._history.advance(diagnosis, now_us)
+        return self._kill_planner.advance(diagnosis, now_us)
 
     def _gather(self, name: str, dtype: np.dtype[np.void], *times: str) -> tuple[Table, Column]:
         """One table of all reports, on the server's clock, and the report of each row."""

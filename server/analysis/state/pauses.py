@@ -66,15 +66,20 @@ class PauseHistory:
         """Where the rank has been seen in its present pause."""
         return self._current[rank].places if rank in self._current else []
 
-    def end_pauses(self, progress_us: Column) -> None:
-        """Learns from the pauses whose ranks have moved since."""
-        ended: dict[str, int] = {}
-        for pause in list(self._current.values()):
-            if progress_us[pause.rank] > pause.progress_us + SETTLE_US:
-                del self._current[pause.rank]
-                ended |= dict.fromkeys(pause.places, pause.length_us)
-        for place, length_us in ended.items():  # once, however many ranks paused there
+    def end_pauses(self, progress_us: Column) -> list[Pause]:
+        """Learns from the pauses whose ranks have moved since, and returns them."""
+        ended = [
+            pause
+            for pause in self._current.values()
+            if progress_us[pause.rank] > pause.progress_us + SETTLE_US
+        ]
+        lengths_us: dict[str, int] = {}
+        for pause in ended:
+            del self._current[pause.rank]
+            lengths_us |= dict.fromkeys(pause.places, pause.length_us)
+        for place, length_us in lengths_us.items():  # once, however many ranks paused there
             self._learn([place], length_us)
+        return ended
 
     def observe(self, pauses: Iterable[Pause]) -> None:
         for pause in pauses:

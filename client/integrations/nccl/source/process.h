@@ -9,12 +9,9 @@ namespace rankwatch {
 
 // Whether the launcher's variables show a job on several hosts.
 inline bool launcher_spans_hosts() {
-  for (const auto& [total, local] :
-       {std::pair{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
-        {"PMI_SIZE", "MPI_LOCALNRANKS"},
-        {"WORLD_SIZE", "LOCAL_WORLD_SIZE"}})
+  for (const auto& [total, local] : ALL_AND_LOCAL_RANK_COUNTS)
     if (getenv(total) && getenv(local) && variable(total) != variable(local)) return true;
-  for (const char* nodes : {"SLURM_STEP_NUM_NODES", "SLURM_NNODES"})
+  for (const char* nodes : NODE_COUNT_VARIABLES)
     if (getenv(nodes)) return variable(nodes) != "1";
   return false;
 }
