@@ -25,9 +25,14 @@ const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x"];
 export const PARTS = {
   transfer: { label: "transfer", colour: "--op-blue" },
   waiting: { label: "waiting for peers", colour: "--waiting" },
+  untimed: { label: "not timed", colour: "--op-violet" },
   compute: { label: "compute", colour: "--compute" },
 };
 export const PART_NAMES = /** @type {Part[]} */ (Object.keys(PARTS));
+
+/** Most jobs have no time that is not timed. @param {Performance} performance */
+export const partsOf = ({ shares }) =>
+  PART_NAMES.filter((part) => part !== "untimed" || shares?.untimed);
 
 /** An axis of milliseconds, in a unit that suits the largest. @param {number} mostMs */
 function durationAxis(mostMs) {
@@ -100,14 +105,15 @@ function columnsOf(ranks) {
 }
 
 /** @param {Performance} performance */
-export function shareFigure({ ranks }) {
+export function shareFigure(performance) {
+  const [{ ranks }, parts] = [performance, partsOf(performance)];
   const { columns, layout } = columnsOf(ranks.rank);
   /** @param {Part} part @param {number[]} column */
   const mean = (part, column) =>
     column.reduce((sum, at) => sum + ranks[part][at], 0) / column.length;
   const hovertext = columns.map((column) => {
     const [first, last] = [column[0], column[column.length - 1]].map((at) => ranks.rank[at]);
-    const lines = PART_NAMES.toReversed().map(
+    const lines = parts.toReversed().map(
       (part) => `${formatShare(mean(part, column))} ${PARTS[part].label}`,
     );
     return [`<b>${first === last ? `rank ${first}` : `ranks ${first}–${last}`}</b>`, ...lines].join(
@@ -115,7 +121,7 @@ export function shareFigure({ ranks }) {
     );
   });
   return {
-    data: PART_NAMES.map((part) => ({
+    data: parts.map((part) => ({
       ...HOVER,
       type: "bar",
       name: part,
@@ -166,7 +172,9 @@ export function latenessFigure({ ranks: { rank, late_calls, late_ms, late_share 
     yaxis,
     colour: (at) => (stragglers.has(rank[at]) ? "--bad" : "--running"),
     describe: (at) =>
-      `${formatDuration(late_ms[at] / 1e3)} late, in ${late_calls[at]} of its calls<br>${formatShare(late_share[at])} of the time`,
+      late_calls[at]
+        ? `${formatDuration(late_ms[at] / 1e3)} late, in ${formatCount(late_calls[at])} of its calls<br>${formatShare(late_share[at])} of the time`
+        : "never late",
   });
 }
 

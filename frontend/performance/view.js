@@ -31,6 +31,8 @@ import * as figures from "./figures.js";
 /** @import { Performance as Document, SiteCost } from "../types.js" */
 
 const HEIGHT_PX = 190;
+/** A rank whose lateness costs less of the time gets no headline. */
+const MIN_LATE_SHARE = 0.01;
 const PERIODS = [
   ["60", "1 min"],
   ["600", "10 min"],
@@ -50,12 +52,16 @@ function Headlines({ data: { step_ms, shares, ranks, bubbles } }) {
   const latest = figures.highest(ranks.late_share);
   const pairs = [
     ["Median step", step_ms ? formatDuration(step_ms / 1e3) : null],
-    ["Compute", shares && formatShare(shares.compute)],
+    [
+      "Compute",
+      shares && html`${formatShare(shares.compute)}${shares.untimed > 0 && html` <small>or more</small>`}`,
+    ],
     ["Waiting for peers", shares && formatShare(shares.waiting)],
     ["Transfer", shares && formatShare(shares.transfer)],
+    ["Not timed", shares?.untimed ? formatShare(shares.untimed) : null],
     [
       "Latest to arrive",
-      ranks.late_ms[latest] > 0 &&
+      ranks.late_share[latest] >= MIN_LATE_SHARE &&
         html`${rankLink(ranks.rank[latest])} <small>by ${formatDuration(ranks.late_ms[latest] / 1e3)}</small>`,
     ],
     ["Pipeline bubble", bubbles && formatShare(bubbles.share)],
@@ -75,15 +81,20 @@ function Sites({ sites }) {
     "#Share of all time",
   ];
   /** @param {SiteCost} one */
-  const cells = ({ site, stack, op, calls, bytes, waiting_s, transfer_s, share }) => [
-    html`<span title=${stack.join("\n")}>${code(site)}</span>`,
-    op,
-    formatCount(calls),
-    formatBytes(bytes / calls),
-    formatDuration(waiting_s / calls),
-    formatDuration(transfer_s / calls),
-    meter(share),
-  ];
+  function cells({ site, stack, op, calls, untimed_calls, bytes, share, ...took }) {
+    const timed = calls - untimed_calls;
+    return [
+      html`<span title=${stack.join("\n")}>${code(site)}</span>`,
+      op,
+      formatCount(calls),
+      formatBytes(bytes / calls),
+      timed ? formatDuration(took.waiting_s / timed) : "not timed",
+      timed
+        ? formatDuration(took.transfer_s / timed)
+        : `at most ${formatDuration(took.untimed_s / calls)}`,
+      meter(share),
+    ];
+  }
   return html`<${Card} title="The call sites that cost most">
     <${Table} label="Call sites" rows=${sites} limit=${10} ...${{ headings, cells }} />
   <//>`;
@@ -95,13 +106,20 @@ function Charts({ data, measure, stragglers }) {
   /** @param {string} label @param {(widthPx: number) => import("../plot.js").Figure} build @param {object} [events] */
   const plot = (label, build, events) =>
     html`<${Plot} heightPx=${HEIGHT_PX} inputs=${[data, measure, stragglers.join()]} ...${{ label, build, events }} />`;
-  const legend = figures.PART_NAMES.toReversed().map((part) =>
+  const legend = figures.partsOf(data).toReversed().map((part) =>
     swatch(figures.PARTS[part].colour, figures.PARTS[part].label),
   );
   const picker = html`<${Segments} label="Bandwidth" choices=${MEASURES} value=${measure}
     onChoose=${(/** @type {string} */ key) => change({ bandwidth: key }, { replace: true })} />`;
   const untimed = html`<${Empty}>No operation in this window has times.<//>`;
   return html`
+    ${
+      Boolean(data.shares?.untimed) &&
+      html`<p class="notice calm">
+        The end of some operations was seen late, as that of DDP's is on NCCL under the Python hook.
+        Their time is “not timed”: it may be waiting, transfer or compute.
+      </p>`
+    }
     <div class="halves charts">
       <${Card} title="Step time">
         ${
@@ -136,6 +154,16 @@ function Charts({ data, measure, stragglers }) {
   `;
 }
 
+/** What was counted. @param {Document} data @param {boolean} isZoomed */
+function describeWindow({ operations, start_us, end_us, exact }, isZoomed) {
+  const length = formatDuration((end_us - start_us) / 1e6);
+  const counted = `${plural(operations, "operation")} in ${length} from ${formatMoment(start_us)}`;
+  if (!isZoomed) return counted;
+  return exact
+    ? `${counted}, where the timeline is zoomed`
+    : `${counted}: the nearest stretch around the zoom that is summed up`;
+}
+
 /** @param {import("../job/page.js").ViewProps} props */
 export function Performance({ health, query }) {
   const { zoom, lastS } = periodOf(query);
@@ -149,12 +177,9 @@ export function Performance({ health, query }) {
   const stragglers = health.findings.flatMap(({ kind, open, culprits }) =>
     open && kind === "straggler" ? culprits : [],
   );
-  const counted =
-    data &&
-    `${plural(data.operations, "operation")} from ${formatMoment(data.start_us)} to ${formatMoment(data.end_us)}`;
   return html`
     <div class="title">
-      <span class="muted">${counted}${zoom && ", where the timeline is zoomed"}</span>
+      <span class="muted">${data && describeWindow(data, Boolean(zoom))}</span>
       <div class="tools"><${PeriodPicker} query=${query} choices=${PERIODS} otherwise="all" /></div>
     </div>
     <${Progress} ...${{ data, failure }} what="the performance figures" />

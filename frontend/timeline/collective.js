@@ -21,6 +21,13 @@ import { isMessage, lookOfOp } from "./spans.js";
 /** @import { Collective, Health, Member } from "../types.js" */
 
 const MEMBERS_SHOWN = 16;
+/** @type {Record<string, string>} */
+const STATES = { started: "so far", enqueued: "queued" };
+const CLOCKS = {
+  shared: null,
+  ends: "Hosts' clocks are set so that the members end together",
+  estimated: "Arrivals on different hosts are only as exact as their clocks",
+};
 const HEADINGS = [
   "Rank",
   "Host",
@@ -47,10 +54,10 @@ function argumentsOf(call, usualOp) {
 /** @param {{collective: Collective, worldSize: number}} props */
 function Members({ collective, worldSize }) {
   const { members, variants, op, size, last_rank } = collective;
-  const [absent, unseen] = [collective.absent, collective.unseen].map(
+  const [absent, unseen, queued] = [collective.absent, collective.unseen, collective.queued].map(
     (set) => parseRanks(set, worldSize) ?? [],
   );
-  const wholeUs = Math.max(1, ...members.map((one) => one.arrival_us + one.duration_us));
+  const wholeUs = Math.max(1, ...members.map((one) => one.arrival_us === null ? 0 : one.arrival_us + one.duration_us));
   /** @param {number} us */
   const percent = (us) => `${(100 * us) / wholeUs}%`;
   const usual = variants.length > 1 && !isMessage({ op }) ? variants[0] : null;
@@ -61,18 +68,20 @@ function Members({ collective, worldSize }) {
   function cells(one) {
     const done = one.state === "completed";
     const waitingUs = one.waiting_us ?? 0;
+    const { arrival_us: arrivalUs } = one;
     const given = argumentsOf({ ...one, ...{ bytes: 0 } }, op);
     return [
       rankLink(one.rank),
       one.host,
-      html`<span class="arrival">
-        <i class="waited" style="margin-left:${percent(one.arrival_us)}; width:${percent(waitingUs)}" />
+      arrivalUs !== null &&
+        html`<span class="arrival">
+        <i class="waited" style="margin-left:${percent(arrivalUs)}; width:${percent(waitingUs)}" />
         <i class=${done ? "" : "hatched"}
           style="width:${percent(one.duration_us - waitingUs)}; color:var(${lookOfOp(one.op).colour})" />
       </span>`,
-      one.arrival_us ? `+${duration(one.arrival_us)}` : "first",
+      arrivalUs === null ? "not yet" : arrivalUs ? `+${duration(arrivalUs)}` : "first",
       duration(one.waiting_us),
-      html`${duration(one.duration_us)}${!done && html` <span class="muted">${one.state === "started" ? "so far" : one.state}</span>`}`,
+      html`${duration(one.duration_us)}${!done && html` <span class="muted">${STATES[one.state] ?? one.state}</span>`}`,
       marked(given, usual !== null && given !== argumentsOf(usual, op)),
       marked(code(one.site), usual !== null && one.site !== usual.site),
     ];
@@ -84,10 +93,11 @@ function Members({ collective, worldSize }) {
       absent.length > 0 &&
         html`<span class="bad toned">${absent.length === 1 ? rankLink(absent[0]) : nameRanks(absent)}</span>`,
     ],
+    ["Device has not reached it", queued.length > 0 && nameRanks(queued)],
     ["Members", plural(size, "rank")],
     [
-      absent.length ? "Last so far" : "Last to arrive",
-      members.length > 1 &&
+      absent.length + queued.length ? "Last so far" : "Last to arrive",
+      members.length - queued.length > 1 &&
         html`${rankLink(last_rank)} <small>${duration(collective.spread_us)} after the first</small>`,
     ],
     ["Data", members.length > 0 && !usual && formatData(members[0])],
@@ -148,7 +158,12 @@ export function CollectiveCard({ health, selection }) {
     <button class="quiet" aria-label="Clear the selection" onClick=${close}>${icon("close")}</button>
   `;
   const title = `${nameCall(data && !missing ? data : selection)} of group ${group}`;
-  const note = (data?.size ?? 0) > MEMBERS_SHOWN && "The latest to arrive come first";
+  const note = [
+    (data?.size ?? 0) > MEMBERS_SHOWN && "The latest to arrive come first",
+    data && !missing && CLOCKS[data.clock],
+  ]
+    .filter(Boolean)
+    .join(". ");
   return html`<div class="collective" ref=${holder}>
     <${Card} ...${{ title, note, tools }}>
       ${missing ? html`<${Empty}>No event of it is stored.<//>` : html`<${Progress} ...${{ data, failure }} what="this collective" />`}

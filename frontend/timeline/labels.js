@@ -67,6 +67,19 @@ const label = (text, colour, place) => ({
   ...place,
 });
 
+/**
+ * What a rank is stuck in. A host that runs ahead has queued more, which its device has not reached.
+ * @param {import("../types.js").Span[]} spans its open ones
+ */
+export function describeWait(spans) {
+  const oldest = spans.toSorted((a, b) => a.start_us - b.start_us);
+  const running = oldest.find(({ state, waiting_us }) => state !== "enqueued" || waiting_us !== null);
+  const span = running ?? oldest[0];
+  const call = `${nameCall(span)}${span.group ? ` of group ${span.group}` : ""}`;
+  const waited = formatDuration((span.end_us - span.start_us) / 1e6);
+  return running ? `in ${call} for ${waited}` : `${call} queued for ${waited}, not started`;
+}
+
 /** At the right end of a row, what its rank is stuck in, or why it is the culprit. @param {Scene} scene */
 export function rowLabels(scene) {
   const { pieces, rowPx, ranks, stretch, timeline, findings } = scene;
@@ -74,13 +87,8 @@ export function rowLabels(scene) {
   const culprits = culpritRows(scene);
   /** @type {Map<number, string>} */
   const texts = new Map();
-  for (const { span, row } of hung.toSorted((a, b) => b.startUs - a.startUs)) {
-    if (rowPx < MIN_LABELLED_ROW_PX) break;
-    const waited = formatDuration((span.end_us - span.start_us) / 1e6);
-    texts.set(
-      row,
-      `in ${nameCall(span)}${span.group ? ` of group ${span.group}` : ""} for ${waited}`,
-    );
+  for (const [row, own] of rowPx < MIN_LABELLED_ROW_PX ? [] : Map.groupBy(hung, ({ row }) => row)) {
+    texts.set(row, describeWait(own.map(({ span }) => span)));
   }
   // A culprit's state is that of now, so it does not belong on a stretch before the trouble.
   const troubleInSight = hung.length > 0 || stretch.endUs >= timeline.now_us;

@@ -38,14 +38,16 @@ export function spanUnder(scene, point) {
 function describeSpan(span) {
   const { open, waiting_us, trouble } = span;
   const tookUs = span.end_us - span.start_us;
+  const isQueued = open && span.state === "enqueued" && waiting_us === null;
+  const state = isQueued ? "queued; its device has not started it" : `${trouble ?? span.state}, still open`;
   return {
     title: `${nameCall(span)} on rank ${span.rank}`,
     pairs: [
       ["Group", span.group],
       ["Root or peer", span.peer],
       ["Data", formatData(span)],
-      ["State", !isMark(span) && (open ? `${trouble ?? span.state}, still open` : span.state)],
-      ["Began", formatClock(span.start_us, 6)],
+      ["State", !isMark(span) && (open ? state : span.state)],
+      [isQueued ? "Queued" : "Began", formatClock(span.start_us, 6)],
       ["Duration", formatDuration(tookUs / 1e6) + (open ? " so far" : "")],
       ["Waiting for peers", waiting_us !== null && formatDuration(waiting_us / 1e6)],
       ["Transfer", waiting_us !== null && !open && formatDuration((tookUs - waiting_us) / 1e6)],

@@ -16,7 +16,7 @@ from rankwatch.server.analysis.matching.blocked_time import (
     transfers_us,
 )
 from rankwatch.server.analysis.matching.buffer import Chunk, Matches, member_counts
-from rankwatch.server.analysis.matching.lateness import Lateness
+from rankwatch.server.analysis.matching.lateness import Lateness, lateness_weights
 from rankwatch.server.analysis.matching.matcher import Matcher
 from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.rollups import levels
@@ -31,6 +31,7 @@ from rankwatch.server.rollups.markers import (
 )
 from rankwatch.server.rollups.parts import FEWEST_MEMBERS, Part, Transfers
 from rankwatch.server.rollups.totals import CALL_TOTAL, LOG_SCALE, RANK_TOTAL, Totals, add_up_calls
+from rankwatch.server.rollups.untimed import UntimedCounter
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Aggregator:
         self._matcher = Matcher()
         self._lateness = Lateness()
         self._blocked_time = BlockedTime(world_size)
+        self._untimed = UntimedCounter(world_size)
         self._step_timer = StepTimer()
         self._uncounted: deque[_Uncounted] = deque()
         self._parts: dict[tuple[int, int], Part] = defaultdict(Part)
@@ -103,7 +105,8 @@ class Aggregator:
         late = self._lateness.find(matches, self._groups, self._host)
         ranks = np.zeros(len(late.calls), RANK_TOTAL)
         ranks["rank"], ranks["late_us"] = late.calls["rank"], late.late_us
-        ranks["late_calls"], ranks["log_late"] = 1, LOG_SCALE * np.log(late.late_us)
+        ranks["late_calls"], ranks["late_weight"] = 1, LOG_SCALE * lateness_weights(late.late_us)
+        ranks["log_late"] = ranks["late_weight"] * np.log(late.late_us)
         ranks["first_us"] = ranks["last_us"] = late.calls["finished_us"]
         into.late.append(ranks)
 
@@ -134,6 +137,8 @@ class Aggregator:
         events, calls = chunk.events, chunk.events.calls
         timed, all_blocked_us, _ = self._blocked_time.measure(events, is_timed(events))
         kinds, members = kinds_of(calls["group"], calls["op"]), member_counts(calls, self._groups)
+        for tile, totals in self._untimed.count(events, timed, all_blocked_us):
+            self._parts[0, tile].totals.append(totals)
         for tile, own in levels.by_tile(events["finished_us"].take(timed), 0):
             rows, blocked_us = timed[own], all_blocked_us[own]
             call, rank, end_us = (

@@ -19,7 +19,9 @@ _RANK_SUMS = (
     "micro_step_us",
     "pipeline_us",
     "late_calls",
-    "log_late",  # the logarithms of their lateness in microseconds, times LOG_SCALE
+    "log_late",  # the weighted logarithms of their lateness in microseconds, times LOG_SCALE
+    "late_weight",  # times LOG_SCALE
+    "untimed_us",  # in operations whose end was seen late, and in no other
 )
 LOG_SCALE = 1_000_000  # sums are stored as integers
 RANK_TOTAL = np.dtype(
@@ -27,6 +29,8 @@ RANK_TOTAL = np.dtype(
     + [(name, "<f8") for name in _RANK_SUMS]
 )
 # `scale` is the power of two nearest to the bytes of a call, or -1 if it moved none.
+# It is UNTIMED for calls whose end was seen late. Their `moving_us` is the most that they blocked.
+UNTIMED = -2
 _CALL_KEYS = ("site", "op", "members", "scale")
 # `moving_us` is all of the transfer, and `transfer_us` the part that blocked the rank.
 _CALL_SUMS = ("calls", "bytes", "waiting_us", "transfer_us", "moving_us")
@@ -73,7 +77,8 @@ class Totals:
         if len(columns) < len(RANK_TOTAL.names or ()):  # stored before late calls were counted
             count = ranks["late_calls"] = ranks["collectives"] * (ranks["late_us"] > 0)
             mean_us = ranks["late_us"].clip(1) / count.clip(1)
-            ranks["log_late"] = LOG_SCALE * count * np.log(mean_us)
+            ranks["late_weight"] = LOG_SCALE * count
+            ranks["log_late"] = ranks["late_weight"] * np.log(mean_us)
         return cls(ranks, calls.view(CALL_TOTAL))
 
 

@@ -34,3 +34,26 @@ def test_a_moment_of_another_year_says_which(page: Page, server: ServerProcess) 
         }"""
     )
     assert text == "Apr 28, 2023, 23:51:39"
+
+
+def test_a_gpu_rank_is_labelled_with_the_call_that_its_device_is_in(
+    page: Page, server: ServerProcess
+) -> None:
+    page.goto(server.url)
+    call = {"op": "all_reduce", "group": "0", "end_us": 9_000_000}
+    started = call | {"seq": 7, "state": "started", "start_us": 2_000_000, "waiting_us": 7_000_000}
+    queued = [
+        call | {"seq": seq, "state": "enqueued", "start_us": seq, "waiting_us": None}
+        for seq in (9, 8)
+    ]
+    labels = page.evaluate(
+        """async ranks => {
+            const { describeWait } = await import("/static/timeline/labels.js");
+            return ranks.map(describeWait);
+        }""",
+        [[*queued, started], queued],
+    )
+    assert labels == [
+        "in all_reduce #7 of group 0 for 7 s",
+        "all_reduce #8 of group 0 queued for 9 s, not started",
+    ]

@@ -37,6 +37,15 @@ def is_timed(events: Events) -> Column:
     return timed
 
 
+def is_untimed(events: Events) -> Column:
+    """Which events are communication of which only the greatest possible length is known."""
+    calls = events.calls
+    seen_late = calls["flags"] & (Flag.LATE_END | Flag.REFUSED) == Flag.LATE_END
+    usable = (calls["op"] < FIRST_LIFECYCLE) & (calls["state"] == State.COMPLETED) & seen_late
+    untimed: Column = usable.take(events["call"]) & (events["finished_us"] != 0)
+    return untimed
+
+
 def blocked_since_us(events: Events) -> Column:
     """When each began to block a thread or a device's stream. A handle blocks once it is waited on,
     so for one that nobody waited on, this is its end."""

@@ -30,6 +30,7 @@ from rankwatch.server.analysis.state.groups import Groups
 # No member can finish one of these before all have arrived, so they all finish together.
 SYMMETRIC_OPS = (Op.ALL_REDUCE, Op.ALL_GATHER, Op.REDUCE_SCATTER, Op.ALL_TO_ALL, Op.BARRIER)
 NOTICEABLE_US = 5_000
+_FULL_WEIGHT_US = 100_000
 _IS_SYMMETRIC = mask_of(list(SYMMETRIC_OPS), 256)
 _KEPT_FIELDS = ("seq", "enqueued_us", "started_us", "finished_us", "op", "flags")
 
@@ -157,10 +158,17 @@ class Lateness:
         return np.where((pace_us == NEVER) | is_ahead[own], NEVER, lost_us)
 
 
-def typical_lateness_us(log_sum: Column, count: Column) -> Column:
+def lateness_weights(late_us: Column) -> Column:
+    """How much each late call counts in the typical lateness: hardly at 5 ms, and fully from 100 ms
+    on. So jitter in a step's other collectives does not hide its one long delay."""
+    weights: Column = (0.01 + np.log(np.minimum(late_us, _FULL_WEIGHT_US) / NOTICEABLE_US)) ** 2
+    return weights
+
+
+def typical_lateness_us(log_sum: Column, weight: Column) -> Column:
     """How late a rank is where it is late: the geometric mean over its late calls, which one long
-    checkpoint hardly moves. `log_sum` adds up the logarithms of their lateness."""
-    mean_us: Column = np.exp(log_sum / np.maximum(count, 1)) * (count > 0)
+    checkpoint hardly moves. `log_sum` adds up the logarithms of their lateness, each weighted."""
+    mean_us: Column = np.exp(log_sum / np.where(weight > 0, weight, 1)) * (weight > 0)
     return mean_us
 
 

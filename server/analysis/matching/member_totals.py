@@ -11,7 +11,7 @@ from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Op
 from rankwatch.server.analysis.arrays import NEVER, greatest_by, group_by, least_by, mix
 from rankwatch.server.analysis.matching.blocked_time import TIME_BITS, Blocked, starts_of
 from rankwatch.server.analysis.matching.buffer import Matches
-from rankwatch.server.analysis.matching.lateness import LateCalls
+from rankwatch.server.analysis.matching.lateness import LateCalls, lateness_weights
 
 _KEYS = ("group", "rank", "site")  # the site is 0 except in the rows of late calls
 _FIRSTS = ("first_us", "first_late_us")
@@ -22,6 +22,8 @@ _SUMS = (
     "late",  # how many of them it was late for
     "late_us",
     "log_late_us",
+    "late_weight",
+    "weighted_log_late_us",
     "gc_late",  # how many of the late calls a garbage collection explains
     "gc_late_us",
     "blocked_us",  # in this group's collectives
@@ -80,6 +82,7 @@ class MemberTotals:
 
     def _totals_of(self, late: LateCalls) -> Table:
         by_gc = 2 * _collection_before_us(late, self._collections) >= late.late_us
+        weights = lateness_weights(late.late_us)
         return _add_up(
             {name: late.calls[name] for name in _KEYS}
             | dict.fromkeys((*_FIRSTS, *_LASTS), late.calls["started_us"])
@@ -87,6 +90,8 @@ class MemberTotals:
                 "late": np.ones(len(by_gc)),
                 "late_us": late.late_us,
                 "log_late_us": np.log(late.late_us),
+                "late_weight": weights,
+                "weighted_log_late_us": weights * np.log(late.late_us),
                 "gc_late": by_gc,
                 "gc_late_us": late.late_us * by_gc,
             }

@@ -11,7 +11,7 @@ from rankwatch.protocol.names import format_ranks, parse_ranks
 from rankwatch.protocol.tables import EVENT, LANE, Column, Table, concatenate
 from rankwatch.protocol.validation import MAX_NUMBER
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag, LaneKind, Op, State
-from rankwatch.server.analysis.arrays import mask_of
+from rankwatch.server.analysis.arrays import mask_of, medians_by
 from rankwatch.server.analysis.matching.blocked_time import starts_of
 from rankwatch.server.analysis.matching.lateness import SYMMETRIC_OPS
 from rankwatch.server.api import schemas
@@ -19,6 +19,7 @@ from rankwatch.server.api.queries.operations import Labels, open_in, rows_of
 from rankwatch.server.api.queries.performance import bandwidths_gb_per_s, size_in_bytes
 from rankwatch.server.api.queries.rank_states import read_rank_reports
 from rankwatch.server.api.queries.selection import find_blocks, load, may_hold, members_mask
+from rankwatch.server.api.queries.spans import is_queued
 from rankwatch.server.api.routes.parameters import OpFilter, Paging, RankFilter, Time, paged
 from rankwatch.server.rollups.query import BLOCK_WEIGHT, weight_of
 from rankwatch.server.store import Job, Reader
@@ -211,15 +212,16 @@ def read_collective(reader: Reader, job: Job, query: CollectiveQuery) -> schemas
     timed = (events["state"] == State.COMPLETED) & (events["flags"] & Flag.LATE_END == 0)
     is_timed = bool((timed & (events["finished_us"] != 0)).all())
     is_whole = not (members & ~found).any()
-    arrival_us = starts_us - starts_us.min()
-    if is_timed and np.isin(events["op"], SYMMETRIC_OPS).all():
-        arrival_us = duration_us.max() - duration_us  # they end together, so no clocks are compared
+    host_names = [reports[r].stream.host if r in reports else "" for r in events["rank"].tolist()]
+    ends_together = is_timed and bool(np.isin(events["op"], SYMMETRIC_OPS).all())
+    queued = is_queued(events)
+    arrival_us, clock = _arrivals_us(events, host_names, ends_together=ends_together)
     waiting_us: Column | None = None
     transfer_us = None
     if is_timed and (is_whole or len(events) > 1):
         transfer_us = int(duration_us.min())
         waiting_us = duration_us - transfer_us
-    elif (absent & ~found).any():
+    elif (absent & ~found).any() or queued.any():
         waiting_us = duration_us
     elif len(still_open) and is_whole:
         waiting_us = np.minimum(arrival_us.max() - arrival_us, duration_us)
@@ -228,7 +230,8 @@ def read_collective(reader: Reader, job: Job, query: CollectiveQuery) -> schemas
     op, size = int(np.bincount(events["op"]).argmax()), int(members.sum())
     size_bytes = size_in_bytes(op, size, float(events["bytes"].mean()))
     rates = bandwidths_gb_per_s(op, size, size_bytes, transfer_us or 0) or (None, None)
-    order = np.lexsort((events["rank"], -arrival_us * (query.order == "late")))[query.paging.slice]
+    lateness = np.where(queued, arrival_us.max() + 1, arrival_us)
+    order = np.lexsort((events["rank"], -lateness * (query.order == "late")))[query.paging.slice]
     return schemas.Collective(
         group=name,
         seq=key.seq,
@@ -236,7 +239,9 @@ def read_collective(reader: Reader, job: Job, query: CollectiveQuery) -> schemas
         size=size,
         absent=format_ranks(np.flatnonzero(absent & ~found).tolist()),
         unseen=format_ranks(np.flatnonzero(members & ~absent & ~found).tolist()),
-        last_rank=int(events["rank"][arrival_us.argmax()]),
+        queued=format_ranks(np.sort(events["rank"][queued]).tolist()),
+        clock=clock,
+        last_rank=int(events["rank"][(arrival_us - queued).argmax()]),
         spread_us=int(arrival_us.max()),
         transfer_us=transfer_us,
         algorithm_gb_per_s=rates[0],
@@ -245,15 +250,31 @@ def read_collective(reader: Reader, job: Job, query: CollectiveQuery) -> schemas
         members=[
             schemas.Member(
                 **labels.detail(row),
-                host=reports[row["rank"]].stream.host if row["rank"] in reports else None,
-                arrival_us=int(arrival_us[index]),
+                host=host_names[index] if row["rank"] in reports else None,
+                arrival_us=None if queued[index] else int(arrival_us[index]),
                 duration_us=int(duration_us[index]),
-                waiting_us=None if waiting_us is None else int(waiting_us[index]),
+                waiting_us=None if waiting_us is None or queued[index] else int(waiting_us[index]),
             )
             for index, row in zip(order, rows_of(events[order]), strict=True)
         ],
         next_cursor=query.paging.next_cursor(len(events)),
     )
+
+
+def _arrivals_us(
+    events: Table, hosts: list[str], *, ends_together: bool
+) -> tuple[Column, schemas.Clock]:
+    """How long after the first member each arrived, or 0 if it has not; and by which clock."""
+    starts_us, arrived = starts_of(events), ~is_queued(events)
+    host = np.unique(hosts, return_inverse=True)[1]
+    # Ranks whose host is unknown may each have a clock of their own.
+    host = np.where(np.array(hosts) == "", -1 - np.arange(len(host)), host)
+    host = np.unique(host, return_inverse=True)[1]
+    clock: schemas.Clock = "shared" if not host.any() else "ends" if ends_together else "estimated"
+    if clock == "ends":
+        ends_us = events["finished_us"] - events["finished_us"].min()
+        starts_us = starts_us - medians_by(host, ends_us)[1].take(host)
+    return (starts_us - starts_us[arrived].min(initial=starts_us.max())) * arrived, clock
 
 
 def _find_finished(search: CollectiveSearch, sought: Column, query: CollectiveQuery) -> Table:

@@ -1,23 +1,23 @@
-"""Where a job's time goes, from the exact totals in its rollups."""
+"""Where a job's time goes."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from rankwatch.protocol.tables import Table
+from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import Op
+from rankwatch.server.analysis.findings import Record
 from rankwatch.server.analysis.matching.lateness import typical_lateness_us
 from rankwatch.server.api import schemas
+from rankwatch.server.api.queries.findings import records_touching
 from rankwatch.server.api.queries.operations import Labels
+from rankwatch.server.api.queries.site_costs import SiteSums, sum_by_site
 from rankwatch.server.api.queries.transfer_times import SKEW_US
-from rankwatch.server.rollups import levels
-from rankwatch.server.rollups.markers import Marks
-from rankwatch.server.rollups.query import RollupQuery
-from rankwatch.server.rollups.totals import LOG_SCALE, Totals, add_up_calls
+from rankwatch.server.api.queries.window_sums import WindowReader, WindowSums
+from rankwatch.server.rollups.totals import add_up_calls
 from rankwatch.server.store import Job, Reader
 
-_MAX_STEPS = 500
 _MAX_SITES = 50
-_MOST_TILES = 16  # a window is widened to whole tiles, so this also sets how closely it is met
-_TOTALS_AT_ONCE = 16
 # An event's bytes are what one rank puts in, or for a scatter what it gets. For these, the size is
 # that of the buffer which holds every rank's piece.
 _PIECEWISE = (Op.ALL_GATHER, Op.GATHER, Op.SCATTER)
@@ -35,31 +35,26 @@ _AT_FULL_RATE = (Op.BROADCAST, Op.REDUCE, Op.SEND, Op.RECV)
 def read_performance(
     reader: Reader, job: Job, start_us: int, end_us: int | None
 ) -> schemas.Performance:
-    rollups = RollupQuery(reader, job)
-    end_us = max(rollups.last_us + SKEW_US, start_us + 1) if end_us is None else end_us
-    first_us, last_us = max(start_us, job.first_event_us), min(end_us, rollups.last_us)
-    level = rollups.level_for(first_us, (last_us - first_us) / (_MOST_TILES * levels.TILE_BINS))
-    found: list[Totals] = []
-    marks = []
-    for part in rollups.parts(level, first_us, end_us, "totals", "marks"):
-        marks += [each.between(start_us, end_us) for each in part.marks]
-        found += part.totals
-        if len(found) >= _TOTALS_AT_ONCE:
-            found = [Totals.merge(found)]
-    totals = Totals.merge(found)
-    ranks = totals.ranks
-    steps = Marks.merge(marks, _MAX_STEPS, 0).steps
-    steps = steps[steps["count"] > 0]
-    # Each rank's own clock measures this, so it is right however far apart the clocks are.
-    length_us = float((ranks["last_us"] - ranks["first_us"]).max(initial=1))
-    active = ranks[ranks["operations"] > 0]
-    all_us = length_us * max(1, len(active))
+    """A window with an end is met exactly, if its events are at hand and few enough."""
+    windows = WindowReader(reader, job)
+    exact = None if end_us is None else windows.from_events(start_us, end_us)
+    end_us = max(windows.rollups.last_us + SKEW_US, start_us + 1) if end_us is None else end_us
+    sums = exact or windows.from_rollups(start_us, end_us)
+    steps = windows.steps(start_us, end_us)
+    # A rank that makes no call in a short window computes throughout.
+    ranks = sums.ranks if exact else sums.ranks[sums.ranks["operations"] > 0]
+    parts_us = time_parts_us(ranks, sums.length_us)
+    all_us = float(sum(part.sum() for part in parts_us.values()))
+    records = records_touching(reader, job, sums.start_us, sums.end_us)
+    sites = sum_by_site(sums, Labels(reader, job))[:_MAX_SITES]
+    shares = {name: part.sum() / max(all_us, 1) for name, part in parts_us.items()}
     return schemas.Performance(
-        start_us=int(ranks["first_us"].min()) if len(ranks) else start_us,
-        end_us=int(ranks["last_us"].max()) if len(ranks) else end_us,
+        start_us=sums.start_us,
+        end_us=sums.end_us,
+        exact=exact is not None,
         world_size=job.world_size,
-        operations=int(totals.calls["calls"].sum()),
-        step_ms=_median_step_ms(steps),
+        operations=int(sums.calls["calls"].sum()),
+        step_ms=median_step_ms(steps),
         steps=schemas.StepTimes(
             step=(steps["step"] - steps["count"]).tolist(),
             at_us=(steps["at_us"] - steps["total_us"]).tolist(),
@@ -67,15 +62,15 @@ def read_performance(
             mean_ms=(steps["total_us"] / steps["count"] / 1e3).round(3).tolist(),
             max_ms=(steps["max_us"] / 1e3).tolist(),
         ),
-        shares=_shares(active, all_us) if len(active) else None,
-        ranks=_rank_times(active, length_us),
-        bandwidth=_bandwidth(totals.calls),
-        sites=_sites(totals.calls, Labels(reader, job), all_us),
-        bubbles=_bubbles(ranks[ranks["micro_steps"] > 0], length_us),
+        shares=schemas.Shares(**shares) if len(ranks) else None,
+        ranks=_rank_times(ranks, parts_us, sums, records),
+        bandwidth=_bandwidth(sums.calls),
+        sites=[_site_cost(each, all_us) for each in sites],
+        bubbles=_bubbles(sums.ranks[sums.ranks["micro_steps"] > 0], sums.length_us),
     )
 
 
-def _median_step_ms(steps: Table) -> float | None:
+def median_step_ms(steps: Table) -> float | None:
     if not len(steps):
         return None
     mean_us = steps["total_us"] / steps["count"]
@@ -84,34 +79,55 @@ def _median_step_ms(steps: Table) -> float | None:
     return float(mean_us[order][np.searchsorted(counted, counted[-1] / 2)] / 1e3)
 
 
-def _shares(ranks: Table, all_us: float) -> schemas.Shares:
-    waiting_us, transfer_us = ranks["waiting_us"].sum(), ranks["transfer_us"].sum()
-    all_us = max(all_us, waiting_us + transfer_us)
-    return schemas.Shares(
-        compute=1 - (waiting_us + transfer_us) / all_us,
-        waiting=waiting_us / all_us,
-        transfer=transfer_us / all_us,
+def time_parts_us(ranks: Table, length_us: float) -> dict[str, Column]:
+    """Each rank's time, split into the parts of `schemas.Shares`."""
+    held = {name: ranks[f"{name}_us"].clip(0) for name in ("waiting", "transfer", "untimed")}
+    return {"compute": (length_us - np.sum([*held.values()], axis=0)).clip(0), **held}
+
+
+def _rank_times(
+    ranks: Table, parts_us: dict[str, Column], sums: WindowSums, records: Sequence[Record]
+) -> schemas.RankTimes:
+    own_us = np.sum([*parts_us.values()], axis=0)
+    late_us, late_calls, lost_us = _lateness(ranks, sums, records)
+    return schemas.RankTimes(
+        rank=ranks["rank"].tolist(),
+        **{name: (part / own_us).round(4).tolist() for name, part in parts_us.items()},
+        collectives=ranks["collectives"].astype(np.int64).tolist(),
+        late_calls=late_calls.round().astype(np.int64).tolist(),
+        late_ms=(late_us / 1e3).round(3).tolist(),
+        late_share=(lost_us / sums.length_us).clip(0, 1).round(4).tolist(),
     )
 
 
-def _rank_times(ranks: Table, length_us: float) -> schemas.RankTimes:
-    held_us = ranks["waiting_us"] + ranks["transfer_us"]
-    own_us = held_us.clip(length_us)
-    late_us = typical_lateness_us(ranks["log_late"] / LOG_SCALE, ranks["late_calls"])
-    return schemas.RankTimes(
-        rank=ranks["rank"].tolist(),
-        compute=(1 - held_us / own_us).round(4).tolist(),
-        waiting=(ranks["waiting_us"] / own_us).round(4).tolist(),
-        transfer=(ranks["transfer_us"] / own_us).round(4).tolist(),
-        collectives=ranks["collectives"].astype(np.int64).tolist(),
-        late_calls=ranks["late_calls"].astype(np.int64).tolist(),
-        late_ms=(late_us / 1e3).round(3).tolist(),
-        late_share=(ranks["late_us"] / length_us).clip(0, 1).round(4).tolist(),
+def _lateness(
+    ranks: Table, sums: WindowSums, records: Sequence[Record]
+) -> tuple[Column, Column, Column]:
+    """By rank: how late it typically is, how often, and by how much in all.
+
+    No arrival is late where most of a group is slow, or a pipeline's stage. The `straggler` rule
+    measures those ranks by their work, and its figures stand for the time that it lasted.
+    """
+    typical_us = typical_lateness_us(ranks["log_late"], ranks["late_weight"])
+    found_us, found_calls = np.zeros((2, len(ranks)))
+    for record in records:
+        if by_work := record.finding.evidence.get("by_work"):
+            until_us = min(record.ended_us or sums.end_us, sums.end_us)
+            lasted_us = max(0, until_us - max(record.began_us, sums.start_us))
+            _, row, own = np.intersect1d(ranks["rank"], record.finding.culprits, True, True)
+            cost_us = np.take(by_work["share"], own) * lasted_us
+            found_us[row] += cost_us
+            found_calls[row] += cost_us / (1e3 * np.take(by_work["late_ms"], own).clip(1))
+    is_hidden = found_us > ranks["late_us"]
+    return (
+        np.divide(found_us, found_calls, out=typical_us, where=is_hidden),
+        np.where(is_hidden, found_calls.clip(1), ranks["late_calls"]),
+        np.maximum(found_us, ranks["late_us"]),
     )
 
 
 def _bandwidth(calls: Table) -> list[schemas.Bandwidth]:
-    moved = calls[(calls["scale"] >= 0) & (calls["members"] > 0)]
+    moved = calls[(calls["scale"] >= 0) & (calls["members"] > 0) & (calls["calls"] > 0)]
     points = []
     for row in add_up_calls(moved, ("op", "members", "scale")):
         op, members = int(row["op"]), int(row["members"])
@@ -132,29 +148,19 @@ def _bandwidth(calls: Table) -> list[schemas.Bandwidth]:
     return sorted(points, key=lambda point: (point.op, point.ranks, point.bytes))
 
 
-def _sites(calls: Table, labels: Labels, all_us: float) -> list[schemas.SiteCost]:
-    # Stacks that differ only in frames that tell nothing get one row, under the first of them.
-    ids, index = np.unique(calls["site"], return_inverse=True)
-    firsts: dict[object, int] = {}
-    places = ((labels.site(each), labels.sites.frames(each)[:1]) for each in ids.tolist())
-    shown = [firsts.setdefault(*pair) for pair in zip(places, ids.tolist(), strict=True)]
-    calls = calls.copy()
-    calls["site"] = np.array(shown, np.int64)[index]
-    sites = add_up_calls(calls, ("site", "op"))
-    costliest = np.argsort(-sites["waiting_us"] - sites["transfer_us"], kind="stable")[:_MAX_SITES]
-    return [
-        schemas.SiteCost(
-            site=labels.site(int(row["site"])),
-            stack=labels.sites.stack(int(row["site"])),
-            op=Op(int(row["op"])).word,
-            calls=int(row["calls"]),
-            bytes=int(row["bytes"]),
-            waiting_s=row["waiting_us"] / 1e6,
-            transfer_s=row["transfer_us"] / 1e6,
-            share=min(1, (row["waiting_us"] + row["transfer_us"]) / all_us),
-        )
-        for row in sites[costliest]
-    ]
+def _site_cost(sums: SiteSums, all_us: float) -> schemas.SiteCost:
+    return schemas.SiteCost(
+        site=sums.site,
+        stack=sums.stack,
+        op=sums.op,
+        calls=int(sums.calls),
+        untimed_calls=int(sums.untimed_calls),
+        bytes=int(sums.bytes),
+        waiting_s=sums.waiting_us / 1e6,
+        transfer_s=sums.transfer_us / 1e6,
+        untimed_s=sums.untimed_us / 1e6,
+        share=min(1, sums.held_us / all_us),
+    )
 
 
 def _bubbles(ranks: Table, length_us: float) -> schemas.Bubbles | None:

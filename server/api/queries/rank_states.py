@@ -59,8 +59,11 @@ class RankStates:
             self._found |= dict.fromkeys(record.finding.culprits, blame)
 
     def of(self, rank: int, report: RankReport | None) -> schemas.RankState:
-        if rank in self._found:
-            return self._found[rank]
+        found = self._found.get(rank)
+        if found == "waiting" and report and self._has_fallen_silent(report):
+            return "silent"  # a hang stays open then, but nobody knows whether the rank still waits
+        if found:
+            return found
         if report is None:
             return "unknown"
         ending = self.endings.get(rank)
@@ -74,9 +77,13 @@ class RankStates:
             return "finished"
         if self._job.imported or report.activity == "ended":
             return "unknown"
-        if report.stream.reported_us < self._silent_before_us:
+        if self._has_fallen_silent(report):
             return "silent"
         return "running" if report.joined else "starting"
+
+    def _has_fallen_silent(self, report: RankReport) -> bool:
+        has_ended = self._job.imported or report.activity == "ended"
+        return not has_ended and report.stream.reported_us < self._silent_before_us
 
 
 def read_hosts(reader: Reader, job: Job, limits: Limits, paging: Paging) -> schemas.HostList:

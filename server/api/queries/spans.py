@@ -38,7 +38,24 @@ def waiting_so_far_us(still_open: Table, seen_us: Column, groups: Groups) -> Col
     members = member_counts(still_open, groups) * (still_open["seq"] != 0)
     met_us = greatest_by(match, starts_us, len(firsts)).take(match)
     until_us = np.where((started >= members) & (members > 0), np.minimum(met_us, seen_us), seen_us)
-    return np.where(still_open["op"] < FIRST_LIFECYCLE, (until_us - starts_us).clip(0), UNKNOWN_US)
+    waits = (still_open["op"] < FIRST_LIFECYCLE) & ~is_queued(still_open)
+    return np.where(waits, (until_us - starts_us).clip(0), UNKNOWN_US)
+
+
+def is_queued(events: Table) -> Column:
+    """Which operations a host has made, and its device has yet to reach."""
+    queued: Column = (events["state"] == State.ENQUEUED) & (events["flags"] & Flag.DEVICE != 0)
+    return queued
+
+
+def open_intervals(
+    still_open: Table, seen_us: Column, waited_us: Column
+) -> tuple[Column, Column, Column, Column]:
+    """Each rank that is held up, since when, until when it waited, and when it was last seen."""
+    holding = np.flatnonzero(holds_up(still_open) & (waited_us != UNKNOWN_US))
+    oldest = holding[np.unique(still_open["rank"][holding], return_index=True)[1]]
+    since_us = starts_of(still_open)[oldest]
+    return still_open["rank"][oldest], since_us, since_us + waited_us[oldest], seen_us[oldest]
 
 
 def troubles_of(events: Table, is_open: bool, records: Sequence[Record], labels: Labels) -> Column:

@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.names import format_ranks
 from rankwatch.protocol.tables import Column, Table
-from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Op
+from rankwatch.protocol.vocabulary import Op
 from rankwatch.server.analysis.matching.blocked_time import BlockedTime, is_timed, starts_of
 from rankwatch.server.analysis.rules import category_of
 from rankwatch.server.analysis.state.groups import Groups
@@ -16,26 +16,24 @@ from rankwatch.server.api import schemas
 from rankwatch.server.api.queries.findings import records_touching
 from rankwatch.server.api.queries.heatmap import Grid
 from rankwatch.server.api.queries.operations import Labels, read_open
-from rankwatch.server.api.queries.selection import Selection, find_blocks, load
+from rankwatch.server.api.queries.selection import Selection, load
 from rankwatch.server.api.queries.spans import (
     NO_TROUBLE,
     UNKNOWN_US,
     describe_spans,
-    holds_up,
+    open_intervals,
     troubles_of,
     waiting_so_far_us,
 )
 from rankwatch.server.api.queries.transfer_times import TransferTimes
-from rankwatch.server.retention import kept_windows
+from rankwatch.server.api.queries.window_sums import WindowReader
 from rankwatch.server.rollups import levels
 from rankwatch.server.rollups.cells import Cells
 from rankwatch.server.rollups.markers import SPAN, Marks, StepTimer, spans_of
-from rankwatch.server.rollups.query import BLOCK_WEIGHT, RollupQuery, weight_of
 from rankwatch.server.store import Job, Reader
 
 MAX_SPANS = 5000
 MAX_BINS = 400
-MAX_WEIGHT = 500_000  # of the blocks that one request reads for itself, in events
 _MAX_MARKS = 200
 _BINS_FROM_EVENTS = 300
 _ENOUGH_BINS = 100
@@ -58,7 +56,8 @@ class TimelineReader:
         self._labels = labels
         self._wanted = wanted
         self._start_us, self._end_us = start_us, end_us
-        self._rollups = RollupQuery(reader, job)
+        self._windows = WindowReader(reader, job)
+        self._rollups = self._windows.rollups
         self._groups = Groups(labels.groups.values(), job.world_size)
         self._transfer_times = TransferTimes(reader, job, self._groups, self._rollups)
         self._open_records = reader.jobs.open_records(job.id)
@@ -101,26 +100,15 @@ class TimelineReader:
     def _affordable_blocks(self) -> Table | None:
         """The window's blocks, unless the rollups are the better source or the only one."""
         start_us, end_us = self._start_us, self._end_us
-        if self._has_expired():
-            return None
-        most = MAX_WEIGHT // BLOCK_WEIGHT
-        blocks = find_blocks(self._reader, self._job, start_us, end_us, self._wanted.ranks, most)
-        if blocks is None or weight_of(blocks) > MAX_WEIGHT:
+        if (
+            blocks := self._windows.affordable_blocks(start_us, end_us, self._wanted.ranks)
+        ) is None:
             return None
         inside = blocks[(blocks["first_us"] >= start_us) & (blocks["last_us"] <= end_us)]
         if self._wanted.is_everything and inside["events"].sum() > MAX_SPANS:
             lasts_us = inside["last_us"].max() - inside["first_us"].min()
             return None if lasts_us >= _ENOUGH_BINS * levels.bin_us(0) else blocks
         return blocks
-
-    def _has_expired(self) -> bool:
-        """Whether retention has taken some of the window's events."""
-        first_us = max(self._start_us, self._job.first_event_us)
-        last_us = min(self._end_us, self._rollups.expired_us.get(0, first_us))
-        if last_us <= first_us:
-            return False
-        kept = kept_windows(self._reader, self._job, first_us)
-        return not any(start_us <= first_us and last_us <= end_us for start_us, end_us in kept)
 
     def _shown(self, events: Events) -> Column:
         starts_us = starts_of(events)
@@ -194,12 +182,8 @@ class TimelineReader:
         troubles = troubles_of(events, True, self._open_records, self._labels)
         rows = np.arange(len(events))
         if grid is not None:
-            starts_us = starts_of(events)
-            holding = np.flatnonzero(holds_up(events) & (events["op"] < FIRST_LIFECYCLE))
-            oldest = holding[np.unique(events["rank"][holding], return_index=True)[1]]
-            edges_us = (each[oldest] for each in (starts_us, starts_us + waited_us, seen_us))
-            grid.add_intervals(events["rank"][oldest], *edges_us)
-            rows = rows[(troubles != NO_TROUBLE) | (seen_us - starts_us >= grid.bin_us)]
+            grid.add_intervals(*open_intervals(events, seen_us, waited_us))
+            rows = rows[(troubles != NO_TROUBLE) | (seen_us - starts_of(events) >= grid.bin_us)]
         if len(rows) > MAX_SPANS:
             self._truncated = True
             culprits = [rank for each in self._open_records for rank in each.finding.culprits]

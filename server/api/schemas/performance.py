@@ -9,6 +9,10 @@ class Shares(BaseModel):
     compute: float = Field(description="All time in which no communication held the rank up.")
     waiting: float = Field(description="In an operation, for peers that had not arrived.")
     transfer: float
+    untimed: float = Field(
+        description="From the start of an operation until its end was seen, where that was late. "
+        "It is waiting, transfer or compute."
+    )
 
 
 class StepTimes(BaseModel):
@@ -28,9 +32,10 @@ class RankTimes(BaseModel):
     compute: list[float]
     waiting: list[float]
     transfer: list[float]
+    untimed: list[float]
     collectives: list[int]
     late_calls: list[int] = Field(description="In how many it came 5 ms or more after the median.")
-    late_ms: list[float] = Field(description="How late it was in those, as a geometric mean.")
+    late_ms: list[float] = Field(description="How late it was in those, typically.")
     late_share: list[float] = Field(description="Its lateness in all, as a share of the time.")
 
 
@@ -51,9 +56,11 @@ class SiteCost(BaseModel):
     stack: list[str] = Field(description="The frames around it in one such call, outermost first.")
     op: str
     calls: int = Field(description="Each member's call counts.")
+    untimed_calls: int = Field(description="Those of `calls` whose end was seen late.")
     bytes: int
     waiting_s: float = Field(description="Added up over the ranks.")
     transfer_s: float
+    untimed_s: float = Field(description="The most that `untimed_calls` took.")
     share: float = Field(description="Of all ranks' time.")
 
 
@@ -69,8 +76,9 @@ class Bubbles(BaseModel):
 class Performance(BaseModel):
     start_us: int = Field(description="What was counted, which can reach past what was asked.")
     end_us: int
+    exact: bool = Field(description="Whether only the time in the window that was asked counts.")
     world_size: int
-    operations: int = Field(description="The finished ones that have times.")
+    operations: int = Field(description="The finished ones, of all ranks.")
     step_ms: float | None = Field(description="The median.")
     steps: StepTimes
     shares: Shares | None = Field(description="Null when no operation has times.")

@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field
 from rankwatch.server.analysis.rules.base import Category
 from rankwatch.server.api.schemas.jobs import Event, Kind, Operation, Page, RankSet
 
+Clock = Literal["shared", "ends", "estimated"]
+
 
 class Span(Operation):
     start_us: int
@@ -74,7 +76,7 @@ class Timeline(BaseModel):
 
 class Member(Event):
     host: str | None
-    arrival_us: int = Field(description="How long after the first member it arrived.")
+    arrival_us: int | None = Field(description="After the first member; null while it is queued.")
     duration_us: int = Field(description="So far, while it is open.")
     waiting_us: int | None
 
@@ -100,6 +102,11 @@ class Collective(Page):
     size: int = Field(description="How many ranks should take part.")
     absent: RankSet = Field(description="Members that have not entered it.")
     unseen: RankSet = Field(description="Members that entered it, but whose event is not at hand.")
+    queued: RankSet = Field(description="Members whose devices have yet to reach it.")
+    clock: Clock = Field(
+        description="What arrivals are compared by: one host's clock; hosts' clocks, set so that "
+        "the members end together; or hosts' clocks as the server estimates them."
+    )
     last_rank: int = Field(description="The last to arrive, so far.")
     spread_us: int = Field(description="From the first arrival to the last.")
     transfer_us: int | None = Field(description="Null until every member has finished.")

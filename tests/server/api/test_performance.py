@@ -7,7 +7,7 @@ from rankwatch.server.analysis import Verdict
 from rankwatch.server.analysis.arrays import group_by
 from rankwatch.server.analysis.matching.lateness import typical_lateness_us
 from rankwatch.server.rollups.packing import pack
-from rankwatch.server.rollups.totals import LOG_SCALE, Totals
+from rankwatch.server.rollups.totals import Totals
 from tests.support.batches import SITE, event
 from tests.support.history import SECOND_US, Run, collective, new_monitor, steady
 
@@ -57,7 +57,7 @@ def test_the_figures_are_the_planted_ones_although_the_clocks_are_apart(api, sou
     assert (answer["operations"], answer["step_ms"]) == (1600, 500)
     assert sum(answer["steps"]["count"]) in (399, 400)
     assert set(answer["steps"]["mean_ms"]) == set(answer["steps"]["max_ms"]) == {500}
-    shares = {"compute": 0.75, "waiting": 0.15, "transfer": 0.1}
+    shares = {"compute": 0.75, "waiting": 0.15, "transfer": 0.1, "untimed": 0}
     assert answer["shares"] == pytest.approx(shares, abs=0.001)
     ranks = answer["ranks"]
     assert (ranks["late_ms"], ranks["collectives"]) == ([0, 0, 0, 100], [400] * 4)
@@ -129,7 +129,7 @@ def test_a_window_counts_only_its_own_time(api):
     run.play(steady(2, 300, SECOND_US, 0, MS) + [row for rows in slow for row in rows], 30_000_000)
     assert run.get("performance", last_s=60)["ranks"]["late_ms"] == [0, 500]
     early = run.get("performance", start_us=10 * SECOND_US, end_us=100 * SECOND_US)
-    assert (early["ranks"]["late_ms"], early["operations"]) == ([0, 0], 2 * (104 - 8))
+    assert (early["ranks"]["late_ms"], early["operations"]) == ([0, 0], 2 * 90)
     assert run.get("performance", start_us=10**12)["shares"] is None
 
 
@@ -170,7 +170,7 @@ def test_totals_stored_without_late_calls_keep_their_mean_lateness():
     # Rank 3, whose 10 collectives were 500 ms late in all.
     old = np.array([[3], [1], [9], [0], [0], [10], [10], [500 * MS], [0], [0], [0]])
     (row,) = Totals.unpack(pack(old, np.zeros(0, np.int64))).ranks
-    late_us = typical_lateness_us(row["log_late"] / LOG_SCALE, row["late_calls"])
+    late_us = typical_lateness_us(row["log_late"], row["late_weight"])
     assert (row["rank"], row["late_us"], late_us) == (3, 500 * MS, pytest.approx(50 * MS))
 
 

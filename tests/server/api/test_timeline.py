@@ -4,7 +4,7 @@ import pytest
 from rankwatch.protocol.metadata import Group, Site
 from rankwatch.protocol.vocabulary import Flag, Op, State
 from rankwatch.server.analysis import Finding, Record, Verdict
-from rankwatch.server.api.queries import timeline, transfer_times
+from rankwatch.server.api.queries import timeline, transfer_times, window_sums
 from rankwatch.server.rollups import levels
 from tests.support.batches import SITE, event, open_event
 from tests.support.history import SECOND_US, Run, collective, steady
@@ -114,7 +114,7 @@ def test_the_heatmap_equals_a_count_of_busy_milliseconds_at_every_scale(each_api
         now_ms = met_ms + transfer_ms + int(random.integers(0, 200))
     run = Run(each_api, 2, 2)
     run.play(events, 15 * SECOND_US)
-    monkeypatch.setattr(timeline, "MAX_WEIGHT", 0)
+    monkeypatch.setattr(window_sums, "MAX_WEIGHT", 0)
 
     widths = set()
     for start_s, end_s in [(3, 40), (230, 250), (150, 400), (0, 600), (570, 600)]:
@@ -139,7 +139,7 @@ def test_filters_narrow_the_heatmap_and_overlaps_count_once(api, monkeypatch):
         overlapping = dict.fromkeys((0, 299), at_us + 25 * MS)
         events += collective(n + 1, overlapping, 125 * MS, group=5, op=Op.ALL_GATHER)
     end_us = run.play(events)
-    monkeypatch.setattr(timeline, "MAX_WEIGHT", 0)
+    monkeypatch.setattr(window_sums, "MAX_WEIGHT", 0)
 
     def shares(**filters):
         heatmap = run.get("timeline", start_us=0, end_us=end_us, **filters)["heatmap"]
@@ -170,7 +170,7 @@ def test_steps_spans_and_findings_are_marked_far_out(api, monkeypatch):
         marks.append(event(rank, 0, op=Op.SPAN, site=7, group=0, **times))
     run.play(marks, 40 * SECOND_US)
     found(run, "busy", [1], 120 * SECOND_US)
-    monkeypatch.setattr(timeline, "MAX_WEIGHT", 0)
+    monkeypatch.setattr(window_sums, "MAX_WEIGHT", 0)
 
     near = run.get("timeline", start_us=150 * SECOND_US, end_us=153 * SECOND_US)
     assert [step["step"] for step in near["steps"]] == [150, 151, 152, 153]
@@ -196,7 +196,7 @@ def test_hung_and_leaked_operations_stand_out(api, monkeypatch):
     found(run, "leak", [2], 30 * SECOND_US, evidence={"leaks": [{"site": SITE.text}]})
     assert [trouble for _, trouble, _ in troubles()] == [None, None, "leaked"]
 
-    monkeypatch.setattr(timeline, "MAX_WEIGHT", 0)
+    monkeypatch.setattr(window_sums, "MAX_WEIGHT", 0)
     far = run.get("timeline", start_us=0)
     assert len(far["spans"]) == 3
     assert mean_shares(far["heatmap"], "waiting") == pytest.approx([5 / 6, 4 / 6, 0], abs=0.01)
@@ -233,5 +233,5 @@ def test_absurd_times_and_windows_break_nothing(api, monkeypatch):
             assert heatmap is None or len(heatmap["share"][0]) <= timeline.MAX_BINS
         api.monitor.tick(run.origin_us + SECOND_US)
         api.monitor.tick(run.origin_us + 60 * SECOND_US)
-        monkeypatch.setattr(timeline, "MAX_WEIGHT", 0)
+        monkeypatch.setattr(window_sums, "MAX_WEIGHT", 0)
     assert api.counters.monitor_failures == 0

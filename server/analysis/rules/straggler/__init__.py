@@ -55,6 +55,7 @@ def find_stragglers(context: Context) -> list[Finding]:
     members = add_up(parts, ("group", "rank"))
     is_known = context.snapshot.groups.index_of(members["group"]) >= 0
     rows = members.compress(is_known & (members["collectives"] > 0))
+    # Every late call counts alike here, so that jitter and one checkpoint make no straggler.
     typical_us = typical_lateness_us(rows["log_late_us"], rows["late"])
     cost_us = typical_us * rows["late"]
     share, lasting = _extent(
@@ -67,8 +68,15 @@ def find_stragglers(context: Context) -> list[Finding]:
         culpable &= ~_are_stages(context, members, rows)
         culpable &= cost_us >= _TIMES_THE_OTHERS * _median_by(cost_us, rows["group"])
     if culpable.any():
-        return [_straggler(context, rows.compress(culpable), typical_us[culpable], share[culpable])]
+        return [_straggler(context, rows := rows.compress(culpable), *_figures(context, rows))]
     return _collections_in_turn(context, rows.compress(rows["gc_late"] > 0))
+
+
+def _figures(context: Context, rows: Table) -> tuple[Column, Column]:
+    """These members' typical lateness and its share of the time, as Performance gives them."""
+    times_us = rows["first_late_us"], rows["last_late_us"]
+    share, _ = _extent(context, rows["rank"], *times_us, rows["late"], rows["late_us"])
+    return typical_lateness_us(rows["weighted_log_late_us"], rows["late_weight"]), share
 
 
 def _may_be_costly(context: Context, parts: Sequence[Table]) -> bool:
@@ -158,11 +166,8 @@ def _costliest_site(parts: Sequence[Table], member: np.void) -> int:
     """The site at which a member's lateness cost the most time."""
     own = [p[(p["group"] == member["group"]) & (p["rank"] == member["rank"])] for p in parts]
     rows = add_up(own, ("site",))
-    return int(
-        rows["site"][
-            np.argmax(typical_lateness_us(rows["log_late_us"], rows["late"]) * rows["late"])
-        ]
-    )
+    cost_us = typical_lateness_us(rows["log_late_us"], rows["late"]) * rows["late"]
+    return int(rows["site"][np.argmax(cost_us)])
 
 
 def _straggler(
