@@ -6,16 +6,18 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from rankwatch.protocol.columns import calls_of
-from rankwatch.protocol.metadata import Process
+from rankwatch.protocol.metadata import FlightDump, Process, Stack
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import Flag
 from rankwatch.server.api.queries.operations import Labels, read_open, rows_of
 from rankwatch.server.store import Block, Job, Reader, Store, decode_events
 
 Words = TypeVar("Words")
+RankEntry = TypeVar("RankEntry", Stack, FlightDump)
 
 _MAX_CALLS = 20_000
 _EVENTS_AT_ONCE = 4096
+_RANKS_AT_ONCE = 64
 
 
 class ExportSource:
@@ -54,6 +56,15 @@ class ExportSource:
                     events, some = self._select(decode_events(some).table()), []
                     for start in range(0, len(events), _EVENTS_AT_ONCE):
                         yield events[start : start + _EVENTS_AT_ONCE]
+
+    def metadata_of(self, metadata_type: type[RankEntry]) -> Iterator[RankEntry]:
+        """The chosen ranks' entries, read for a few ranks at a time."""
+        for start in range(0, len(self._ranks), _RANKS_AT_ONCE):
+            if self._ranks[start : start + _RANKS_AT_ONCE].any():
+                ranks = range(start, start + _RANKS_AT_ONCE)
+                with self._store.reading() as reader:
+                    stored = reader.metadata_of(self.job.id, metadata_type, ranks)
+                yield from (each.entry for each in stored if self._ranks[each.entry.rank])
 
     def _select(self, events: Table) -> Table:
         """The chosen ranks' events that overlap the window, earliest first."""

@@ -11,6 +11,7 @@ from starlette.types import Send
 from rankwatch.server.analysis.findings import Status
 from rankwatch.server.api import schemas
 from rankwatch.server.api.errors import documented
+from rankwatch.server.api.export.dumps import write_dumps
 from rankwatch.server.api.export.source import ExportSource
 from rankwatch.server.api.export.table import write_csv
 from rankwatch.server.api.export.trace import write_trace
@@ -57,6 +58,7 @@ _LENGTH = Query(ge=1e-6, le=1e9, description="The window's length, if start_us i
 _FORMATS = {
     "perfetto": (write_trace, "application/json", "json"),
     "csv": (write_csv, "text/csv", "csv"),
+    "dumps": (write_dumps, "application/zip", "zip"),
 }
 
 router = APIRouter(prefix="/api/v1/jobs", tags=["jobs"], responses=documented(404, 409, 422, 503))
@@ -233,16 +235,18 @@ class _Download(StreamingResponse):
             await super().stream_response(send)
 
 
-@router.get("/{job:path}/export", responses={200: {"content": {"text/csv": {}}}})
+@router.get(
+    "/{job:path}/export", responses={200: {"content": {"text/csv": {}, "application/zip": {}}}}
+)
 def export(
     request: Request,
     requested: RequestedJob,
     window: Window,
-    format: Literal["perfetto", "csv"] = "perfetto",
+    format: Literal["perfetto", "csv", "dumps"] = "perfetto",
     ranks: RanksFilter = None,
     last_s: Annotated[float | None, Query(ge=1e-6, le=1e9, description="Without start_us.")] = None,
 ) -> StreamingResponse:
-    """The job's events as a file, streamed: a trace for Perfetto, or CSV."""
+    """A file, streamed: the events as a Perfetto trace or CSV, or a ZIP of stacks and dumps."""
     start_us, end_us = window
     with requested as (reader, job):
         if start_us is None and last_s is not None:
