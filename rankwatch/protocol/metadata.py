@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 MAX_SETTING_S = 10**7
+HARDWARE_REFRESH_US = 30_000_000  # a hardware event that lasts is reported again after this
 
 Phase = Literal[
     "rendezvous",
@@ -260,9 +261,28 @@ class HostKill(RankMetadata):
     killed: list[int] = field(default_factory=list)  # ranks
 
 
+@dataclass(frozen=True, slots=True)
+class HardwareEvent(RankMetadata):
+    """What a source says of a device that ranks use. It names the host's lowest rank."""
+
+    ranks: list[int]  # those that use the device
+    source: str  # xid, nvml, infiniband, ethernet, kernel or cgroup
+    device: str  # a GPU's PCI address, a port, an interface or a cgroup's path
+    code: str  # an Xid's number, or a short snake_case word
+    text: str  # the kernel's line, or the figures that were read
+    first_us: int
+    last_us: int
+    name: str = ""  # what people call the device, as "GPU 3"
+    is_over: bool = False
+
+    @property
+    def key(self) -> str:
+        return f"{self.rank:07}/{self.source}/{self.code[:20]}/{self.device[-60:]}"
+
+
 Metadata = (
     Group | Site | Process | Connection | Ending | Handling | DeviceError | Stack | Splits | Loss
-    | Member | Links | RasReport | FlightDump | HostKill
+    | Member | Links | RasReport | FlightDump | HostKill | HardwareEvent
 )  # fmt: skip
 
 METADATA_TYPES: dict[str, type[Metadata]] = {
@@ -281,5 +301,6 @@ METADATA_TYPES: dict[str, type[Metadata]] = {
     "ras": RasReport,
     "flight_dump": FlightDump,
     "host_kill": HostKill,
+    "hardware": HardwareEvent,
 }
 METADATA_KINDS = {metadata_type: kind for kind, metadata_type in METADATA_TYPES.items()}

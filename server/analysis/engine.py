@@ -10,6 +10,7 @@ from rankwatch.protocol.vocabulary import Op, State
 from rankwatch.server.analysis.arrays import NEVER
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding, Limits, Status
+from rankwatch.server.analysis.hardware_evidence import with_hardware
 from rankwatch.server.analysis.notes import limits_of_the_data, unseen_ranks
 from rankwatch.server.analysis.rules import RULES
 from rankwatch.server.analysis.rules.mismatch import merge_repeated
@@ -51,7 +52,8 @@ class Diagnosis:
 def analyze(snapshot: Snapshot, now_us: int, limits: Limits) -> Diagnosis:
     context = Context(snapshot, now_us, limits)
     found = [finding for rule in RULES for finding in context.run(rule.find)]
-    findings = sorted(merge_repeated(found), key=lambda finding: not finding.halts)
+    found = [with_hardware(snapshot, finding) for finding in merge_repeated(found)]
+    findings = sorted(found, key=lambda finding: not finding.halts)
     ended = context.all_exited and not snapshot.behind
     return Diagnosis(
         findings=findings,

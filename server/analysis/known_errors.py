@@ -39,11 +39,11 @@ class KnownError:
 
 OWN_EXCEPTION_ADVICE = "Fix that exception. The other ranks' errors only follow from it."
 
-_HARDWARE = (
+HARDWARE_ADVICE = (
     "That points at the hardware, not the program. Restart the job without that host, and have "
     "the GPU reset and checked."
 )
-_LINK = (
+NVLINK_ADVICE = (
     "That points at the hardware, not the program. Check `nvidia-smi nvlink -e` and the kernel "
     "log: the bad GPU can be another one on that host."
 )
@@ -55,7 +55,10 @@ _EITHER = (
     "That can be the program or the hardware. CUDA_LAUNCH_BLOCKING=1 shows which kernel failed. "
     "If the same GPU fails again, look for an Xid in its host's kernel log."
 )
-_HOST_MEMORY = (
+_REPEATS = (
+    "That can be the program or the hardware. Suspect the hardware if it is the same GPU each time."
+)
+HOST_MEMORY_ADVICE = (
     "Ask for more memory (Slurm's --mem, or the container's limit), or use less: each DataLoader "
     "worker and each checkpoint that is gathered on the CPU counts."
 )
@@ -75,26 +78,34 @@ _OTHER_LOGS = "Add the output of the other ranks and of the launcher, and the ho
 _RESUME = "No rank is to blame. Resume from the last checkpoint."
 _TORCH = r"^(Runtime|Dist\w*)Error.*"
 
+GRADED_XIDS = range(144, 151)  # NVLink 5's, whose lines say "Fatal" or "Nonfatal"
+
 # fmt: off
 KNOWN_ERRORS = [KnownError(*row) for row in (
     # The NVIDIA driver's codes, as in its Xid catalog.
-    (r"^Xid 79\b", "the GPU has fallen off the bus", "hardware", _HARDWARE),
-    (r"^Xid (48|171|172)\b", "the GPU's memory had a double-bit ECC error", "hardware", _HARDWARE),
-    (r"^Xid 94\b", "the GPU's memory had a contained ECC error", "hardware", _HARDWARE),
+    (r"^Xid 79\b", "the GPU has fallen off the bus", "hardware", HARDWARE_ADVICE),
+    (r"^Xid (48|171|172)\b", "the GPU's memory had a double-bit ECC error", "hardware",
+     HARDWARE_ADVICE),
+    (r"^Xid 94\b", "the GPU's memory had a contained ECC error", "hardware", HARDWARE_ADVICE),
     (r"^Xid (95|140)\b", "the GPU's memory had an uncontained or unrecovered ECC error",
-     "hardware", _HARDWARE),
-    (r"^Xid 64\b", "the GPU failed to retire bad memory", "hardware", _HARDWARE),
-    (r"^Xid (74|14[4-9]|150|155)\b", "an NVLink failed", "hardware", _LINK),
-    (r"^Xid (119|120)\b", "the GPU's system processor (GSP) failed", "hardware", _HARDWARE),
-    (r"^Xid (61|62)\b", "a microcontroller in the GPU halted", "hardware", _HARDWARE),
-    (r"^Xid 143\b", "the GPU failed to initialise", "hardware", _HARDWARE),
-    (r"^Xid 32\b", "the GPU's commands were corrupted on the PCI bus", "hardware", _HARDWARE),
+     "hardware", HARDWARE_ADVICE),
+    (r"^Xid 64\b", "the GPU failed to retire bad memory", "hardware", HARDWARE_ADVICE),
+    (r"^Xid \d+ Nonfatal", "the GPU corrected an error on an NVLink", "nobody", ""),
+    (r"^Xid (74|136|14[4-9]|150)\b", "an NVLink failed", "hardware", NVLINK_ADVICE),
+    (r"^Xid (119|120)\b", "the GPU's system processor (GSP) failed", "hardware", HARDWARE_ADVICE),
+    (r"^Xid (62|169)\b", "a microcontroller in the GPU halted", "hardware", HARDWARE_ADVICE),
+    (r"^Xid 143\b", "the GPU failed to initialise", "hardware", HARDWARE_ADVICE),
+    (r"^Xid (158|167)\b", "the GPU or its PCIe link timed out fatally", "hardware",
+     HARDWARE_ADVICE),
+    (r"^Xid 54\b", "the GPU's auxiliary power is not connected", "hardware", HARDWARE_ADVICE),
     (r"^Xid 13\b", "a kernel hit an exception, such as an access out of range", "program", _KERNEL),
     (r"^Xid 31\b", "a kernel accessed an illegal address", "program", _KERNEL),
     (r"^Xid 43\b", "the GPU stopped a process's work after a software fault", "program", _KERNEL),
-    (r"^Xid (8|46|109)\b", "the GPU stopped processing, and timed out", "unknown", _EITHER),
+    (r"^Xid 137\b", "a kernel made an illegal access over NVLink", "program", _KERNEL),
+    (r"^Xid (11|25|32|69|80)\b", "the GPU was sent invalid commands", "unknown", _REPEATS),
+    (r"^Xid (8|46|109)\b", "the GPU stopped processing, and timed out", "unknown", _REPEATS),
     (r"^Xid 45\b", "the driver cleaned up after a process that had ended", "nobody", ""),
-    (r"^Xid 63\b", "the GPU set bad memory aside, and wants a reset", "nobody", ""),
+    (r"^Xid (63|156|160)\b", "the GPU set bad memory aside, and wants a reset", "nobody", ""),
     (r"^Xid 92\b", "the GPU corrects many single-bit ECC errors", "nobody", ""),
     (r"^Xid 121\b", "the GPU corrected an error on its link to the CPU", "nobody", ""),
     (r"^Xid 154\b", "the driver names the recovery that another Xid needs", "nobody", ""),
@@ -102,11 +113,11 @@ KNOWN_ERRORS = [KnownError(*row) for row in (
      "Look the code up there, to learn whether it points at the hardware or the program."),
     # CUDA
     (r"uncorrectable ECC error|(?i:ECC_?UNCORRECTABLE)",
-     "the GPU's memory had an ECC error that could not be corrected", "hardware", _HARDWARE),
+     "the GPU's memory had an ECC error that could not be corrected", "hardware", HARDWARE_ADVICE),
     (r"uncorrectable NVLink error|(?i:NVLINK_?UNCORRECTABLE)|peer GPU memory over nvlink",
-     "an access over NVLink failed", "hardware", _LINK),
+     "an access over NVLink failed", "hardware", NVLINK_ADVICE),
     (r"GPU (is lost|has fallen off the bus)", "the GPU has fallen off the bus", "hardware",
-     _HARDWARE),
+     HARDWARE_ADVICE),
     (r"\nLast error:.*out of memory|Cuda failure.{0,8}out of memory|Failed to CUDA \w*alloc",
      "the GPU had no memory left for NCCL", "memory",
      "NCCL allocates outside PyTorch's cache, so leave some GPU memory free."),
@@ -128,12 +139,13 @@ KNOWN_ERRORS = [KnownError(*row) for row in (
      r"|unable to allocate shared memory", "/dev/shm is too small for the DataLoader's batches",
      "memory", _SHARED_MEMORY),
     (r"DataLoader worker.*signal: Killed",
-     "a DataLoader worker was killed, most often for lack of memory", "memory", _HOST_MEMORY),
-    (r"^OOMKilled", "the container passed its memory limit (OOMKilled)", "memory", _HOST_MEMORY),
+     "a DataLoader worker was killed, most often for lack of memory", "memory", HOST_MEMORY_ADVICE),
+    (r"^OOMKilled", "the container passed its memory limit (OOMKilled)", "memory",
+     HOST_MEMORY_ADVICE),
     (r"^slurm.*(oom.kill event|Out Of Memory|xceeded.* memory limit)",
-     "the job ran out of the memory that Slurm gave it", "memory", _HOST_MEMORY),
+     "the job ran out of the memory that Slurm gave it", "memory", HOST_MEMORY_ADVICE),
     (r"^oom-kill|^MemoryError|DefaultCPUAllocator: (can't allocate|not enough) memory",
-     "the host or the container ran out of memory", "memory", _HOST_MEMORY),
+     "the host or the container ran out of memory", "memory", HOST_MEMORY_ADVICE),
     (r"Duplicate GPU detected|Multiple Ranks are using the same GPU", "two ranks use one GPU",
      "setup", "Call torch.cuda.set_device(LOCAL_RANK) first, and start one rank for each GPU."),
     (r"server socket has failed to listen|^(Runtime|Dist\w*)Error.*ddress already in use",
@@ -201,6 +213,11 @@ _PATTERNS = [(re.compile(row.pattern, re.DOTALL), row) for row in KNOWN_ERRORS]
 @lru_cache(1024)
 def look_up(message: str) -> KnownError | None:
     return next((row for pattern, row in _PATTERNS if pattern.search(message[:2000])), None)
+
+
+def xid_message(code: int, line: str) -> str:
+    """What is looked up for an Xid. `line` is the kernel's, if that is known."""
+    return f"Xid {code}" + " Nonfatal" * (code in GRADED_XIDS and "Nonfatal" in line)
 
 
 def advice_on(message: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from rankwatch.server.analysis.engine import Diagnosis
 from rankwatch.server.analysis.findings import Finding, Record, Verdict
+from rankwatch.server.analysis.hardware_evidence import identity_of, with_hardware
 from rankwatch.server.analysis.rules import category_of, rule_of
 from rankwatch.server.analysis.state.pauses import Pause
 
@@ -30,6 +31,9 @@ class FindingHistory:
         """Opens, updates and closes records to match the diagnosis."""
         earlier = dict(self._open)
         frozen = {id_ for id_, finding in earlier.items() if _cannot_recover(finding, diagnosis)}
+        for id_, finding in earlier.items():  # its hardware evidence may come after it
+            if id_ in frozen or category_of(finding.kind) == "error":
+                earlier[id_] = with_hardware(diagnosis.context.snapshot, finding)
         current: dict[int, Finding] = {}
         for finding in diagnosis.findings:
             is_harmless = category_of(finding.kind) == "trend" or not finding.urgency
@@ -37,6 +41,8 @@ class FindingHistory:
                 continue  # as the only open finding, it would read as the cause
             same = [id_ for id_, old in earlier.items() if _is_same_fault(old, finding)]
             same.sort(key=lambda id_: earlier[id_].kind != finding.kind)
+            if not same and _is_carried(finding, [*current.values(), *earlier.values()]):
+                continue
             if diagnosis.is_failing and _follows_from_the_end(finding, earlier, frozen, diagnosis):
                 if finding.kind == "dead_rank":
                     earlier |= {id_: _with_end(earlier[id_], finding) for id_ in frozen}
@@ -144,6 +150,16 @@ def _cannot_recover(finding: Finding, diagnosis: Diagnosis) -> bool:
     if not _is_wait(finding) or not finding.halts:
         return False
     return diagnosis.is_failing or bool(diagnosis.silent[finding.culprits + finding.waiting].any())
+
+
+def _is_carried(finding: Finding, others: list[Finding]) -> bool:
+    """Whether this is a `hardware` finding that says nothing more than those that halt the job."""
+    if finding.kind != "hardware":
+        return False
+    entries = (
+        entry for each in others if each.halts for entry in each.evidence.get("hardware", ())
+    )
+    return set(map(identity_of, entries)) >= set(map(identity_of, finding.evidence["hardware"]))
 
 
 def _is_wait(finding: Finding) -> bool:

@@ -26,6 +26,7 @@ _NAMES = [
     "job_stall:RULE",
     "straggler:RULE",
     "slowdown:RULE",
+    "hardware:RULE",
     "leak:RULE",
 ]
 RULES: list[Rule] = [resolve_name(f"{__name__}.{name}") for name in _NAMES]

@@ -15,6 +15,7 @@ from rankwatch.protocol.metadata import (
     Ending,
     Group,
     Handling,
+    HardwareEvent,
     HostKill,
     Links,
     Loss,
@@ -41,6 +42,7 @@ from rankwatch.server.analysis.matching.swaps import Swaps
 from rankwatch.server.analysis.state.call_stacks import CallStacks
 from rankwatch.server.analysis.state.communicators import Communicators
 from rankwatch.server.analysis.state.groups import Groups
+from rankwatch.server.analysis.state.hardware_log import HardwareLog
 from rankwatch.server.analysis.state.pace import Pace
 from rankwatch.server.analysis.state.pauses import PauseHistory
 from rankwatch.server.analysis.state.rhythm import Rhythm
@@ -106,6 +108,7 @@ class JobState:
         self._communicators = Communicators()
         self._links: dict[int, Links] = {}
         self._ras: dict[int, RasReport] = {}
+        self._hardware = HardwareLog()
         self._failed_connections: dict[int, Connection] = {}
         self._losses: dict[str, Loss] = {}
         self._ignored_groups = self._ignored_sites = 0
@@ -165,6 +168,8 @@ class JobState:
                     self._observe_group(group)
             elif isinstance(entry, Links):
                 self._links[entry.rank] = entry
+            elif isinstance(entry, HardwareEvent):
+                self._hardware.add(entry, self._world_size)
             elif isinstance(entry, RasReport):
                 self._ras[entry.rank] = entry
             elif isinstance(entry, Connection) and entry.state == "failed":
@@ -301,6 +306,7 @@ class JobState:
             splits=self._splits,
             links=self._links,
             ras=self._ras,
+            hardware=self._hardware,
             failed_connections=self._failed_connections,
             losses=self._losses,
             uncompared=self._differences.uncompared,

@@ -23,6 +23,7 @@ from rankwatch.protocol.vocabulary import LaneFlag, LaneKind
 from rankwatch.server.analysis.matching.swaps import Swap
 from rankwatch.server.analysis.state.call_stacks import CallStacks
 from rankwatch.server.analysis.state.groups import Groups
+from rankwatch.server.analysis.state.hardware_log import HardwareLog
 from rankwatch.server.analysis.state.pace import POINT
 from rankwatch.server.analysis.state.pauses import PauseHistory
 from rankwatch.server.analysis.state.rhythm import Rhythm
@@ -101,6 +102,7 @@ class Snapshot:
     splits: Mapping[int, Splits] = field(default_factory=dict)
     links: Mapping[int, Links] = field(default_factory=dict)
     ras: Mapping[int, RasReport] = field(default_factory=dict)
+    hardware: HardwareLog = field(default_factory=HardwareLog)
     failed_connections: Mapping[int, Connection] = field(default_factory=dict)
 
     losses: Mapping[str, Loss] = field(default_factory=dict)  # by key
