@@ -20,7 +20,7 @@ function read() {
   } catch {
     // Typed by hand, with a bare percent sign.
   }
-  return { job, query: new URLSearchParams(location.search) };
+  return { job, page: job === null ? below : "", query: new URLSearchParams(location.search) };
 }
 
 export const address = new Shared(read());
@@ -57,11 +57,11 @@ export const findingUrl = ({ job, attempt }, { id }) => jobUrl(job, { attempt, f
 
 /** The present address, with some of its parameters changed. @param {Changes} changes */
 export function changedUrl(changes) {
-  const { job, query } = address.value;
+  const { job, page, query } = address.value;
   // `unzoomed` holds the ranks from before a zoom narrowed them. Choosing ranks outdates it.
   const outdated = "ranks" in changes && { unzoomed: null };
   const merged = { ...Object.fromEntries(query), ...outdated, ...changes };
-  return job === null ? urlOf("./", merged) : jobUrl(job, merged);
+  return job === null ? urlOf(`./${page}`, merged) : jobUrl(job, merged);
 }
 
 /** @param {number} rank */
@@ -70,6 +70,7 @@ export const rankUrl = (rank) => changedUrl({ view: "ranks", rank });
 /** Whether two addresses differ only in zoom, filters or selection. @param {Address} one @param {Address} other */
 export const isSameView = (one, other) =>
   one.job === other.job &&
+  one.page === other.page &&
   ["view", "rank"].every((name) => one.query.get(name) === other.query.get(name));
 
 /**

@@ -3,21 +3,28 @@
 import { address, wholeNumber } from "./address.js";
 import { refusal } from "./api.js";
 import { keepFocus } from "./focus.js";
+import { HostsPage } from "./hosts/page.js";
 import { JobPage } from "./job/page.js";
 import { JobsPage } from "./jobs/list.js";
 import { Bar } from "./shell/bar.js";
 import { Importing } from "./shell/importing.js";
 import { TokenPage } from "./shell/token.js";
 import { html } from "./ui.js";
+import { UsagePage } from "./usage/page.js";
 import { render } from "./vendor/preact.js";
 
+const PAGES = new Map([
+  ["hosts", HostsPage],
+  ["usage", UsagePage],
+]);
+
 function App() {
-  const { job, query } = address.use();
+  const { job, page: name, query } = address.use();
   const refused = refusal.use();
   const attempt = wholeNumber(query, "attempt");
   const page =
     job === null
-      ? html`<${JobsPage} query=${query} />`
+      ? html`<${PAGES.get(name) ?? JobsPage} query=${query} />`
       : html`<${JobPage} key=${job} ...${{ job, attempt, query }} />`;
   return html`
     <${Bar} job=${job} locked=${refused !== null} />

@@ -3,8 +3,8 @@
 import { change, jobUrl } from "../address.js";
 import { getJson, nowUs, request, usePoll } from "../api.js";
 import { formatAge, formatCount, formatMoment, plural, spaced } from "../format.js";
-import { useTask } from "../job/actions.js";
 import { Dialog } from "../shell/dialog.js";
+import { useTask } from "../shell/task.js";
 import { WriteFailure } from "../shell/token.js";
 import { Card, Empty, html, More, Progress, Search, Table, useTitle } from "../ui.js";
 import { useState } from "../vendor/hooks.js";
@@ -20,7 +20,7 @@ function faultLine({ kind, at_us, job, team, attempt, finding, imported }) {
   const url = job && jobUrl(job, { team, attempt, view: "findings", finding });
   return html`<span class="fault">
     <span class="tag calm">${spaced(kind)}</span>
-    ${url ? html`<a href=${url}>${job}</a>` : html`<span class="muted">a deleted or another team's job</span>`}
+    ${url ? html`<a href=${url}>${job}</a>` : html`<span class="muted">a deleted job</span>`}
     <span class="muted unbroken">${formatMoment(at_us)}${imported && ", imported"}</span>
   </span>`;
 }
@@ -29,8 +29,8 @@ function faultLine({ kind, at_us, job, team, attempt, finding, imported }) {
 function ClearDialog({ host, onClose, onCleared }) {
   const { busy, failed, run } = useTask();
   const clear = () =>
-    run(async () => {
-      await request(`/hosts/${encodeURIComponent(host)}/clear`, {}, { method: "POST" });
+    run(async (options) => {
+      await request(`/hosts/${encodeURIComponent(host)}/clear`, {}, { method: "POST", ...options });
       onCleared();
       onClose();
     });
@@ -90,7 +90,7 @@ export function HostsPage({ query }) {
       <span class="muted">${data && `${plural(data.total, "host")}, ${data.suspects || "none"} suspect`}</span>
       <div class="tools">
         <${Search} label="Search hosts" value=${search}
-          onInput=${(/** @type {string} */ text) => change({ search: text }, { replace: true })} />
+          onInput=${(/** @type {string} */ text) => change({ search: text }, { series: "search" })} />
       </div>
     </div>
     <${Progress} ...${{ data, failure }} what="the hosts" />

@@ -9,6 +9,7 @@ import { Performance } from "../performance/view.js";
 import { Ranks } from "../ranks/view.js";
 import { Timeline } from "../timeline/view.js";
 import { hasEnded, html, Progress, useTitle } from "../ui.js";
+import { UsageView } from "../usage/view.js";
 import { useMemo } from "../vendor/hooks.js";
 import { toneOf } from "../verdict/answers.js";
 import { Caveats, Title } from "./heading.js";
@@ -32,6 +33,7 @@ const VIEWS = [
   { name: "connections", label: "Connections", View: Connections },
   { name: "performance", label: "Performance", View: Performance },
   { name: "findings", label: "Findings", View: History },
+  { name: "usage", label: "Usage", View: UsageView },
 ];
 
 /** Zoom and filters go along to another view. @param {string} view */

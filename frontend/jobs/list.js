@@ -19,6 +19,7 @@ import {
   useTitle,
   wrappable,
 } from "../ui.js";
+import { describeFailures } from "../usage/failures.js";
 import { useState } from "../vendor/hooks.js";
 import { toneOf } from "../verdict/answers.js";
 import { NoJobs } from "./empty.js";
@@ -38,10 +39,12 @@ function cellsOf(job) {
   const { kind, summary, attempt, attempts, imported } = job;
   const { step, steps_per_s, started_us, updated_us } = job;
   const remarks = [attempts > 1 && `attempt ${attempt}`, imported && "imported"].filter(Boolean);
+  const setbacks = describeFailures(job);
   const quietS = (nowUs() - updated_us) / 1e6;
   return [
     html`<${StatusBadge} status=${job.status} />`,
-    html`<a class="name" href=${attemptUrl(job)}>${wrappable(job.job)}</a><small>${remarks.join(" · ")}</small>`,
+    html`<a class="name" href=${attemptUrl(job)}>${wrappable(job.job)}</a><small>${remarks.join(" · ")}</small>
+      ${setbacks && html`<small class="setbacks">${setbacks}</small>`}`,
     kind
       ? html`<span class="clamped"><span class="tag ${toneOf(job)}">${spaced(kind)}</span>${summary}</span>`
       : html`<span class="muted">None</span>`,

@@ -18,7 +18,7 @@ from rankwatch.server.api.errors import error_response
 from rankwatch.server.store.tokens import StoredToken
 
 # The pages' own files, which hold no data.
-_PUBLIC_PATHS = ("/", "/docs", "/healthz", "/favicon.ico")
+_PUBLIC_PATHS = ("/", "/hosts", "/usage", "/docs", "/healthz", "/favicon.ico")
 _PUBLIC_PREFIXES = ("/jobs/", "/static/")
 _READING_METHODS = ("GET", "HEAD")
 _PRIVATE_DOMAINS = (".local", ".internal", ".svc", ".home.arpa")  # no outsider can own these

@@ -6,16 +6,16 @@ from itertools import pairwise
 
 from rankwatch.server.analysis.findings import Record
 from rankwatch.server.store import Job
+from rankwatch.server.store.earlier_attempts import TEARDOWN_US
 from rankwatch.server.store.summaries import Loss
 
-_TEARDOWN_US = 30_000_000  # an attempt's last reports can come after its restart has begun
 _LONGEST_GAP_US = 600_000_000  # after this, the job was in a queue or waited for a person
 
 
 def is_restart(job: Job, previous: Job) -> bool:
     """Whether an attempt takes over from one that did not finish."""
     gap_us = job.started_us - previous.updated_us
-    if previous.status == "finished" or gap_us < -_TEARDOWN_US:
+    if previous.status == "finished" or gap_us < -TEARDOWN_US:
         return False
     if gap_us < 0 and previous.status not in ("failed", "hung"):  # the two ran side by side
         return False

@@ -8,6 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from rankwatch.server.analysis.findings import Finding, Record, Status
+from rankwatch.server.store.earlier_attempts import TEARDOWN_US, Outcome, count_earlier_failures
 from rankwatch.server.store.job_list import matches, urgency_of
 from rankwatch.server.store.rows import Job
 from rankwatch.server.store.schema import (
@@ -22,7 +23,6 @@ from rankwatch.server.store.schema import (
 _RUNNING = ("starting", "healthy", "degraded")
 _STOPPED = ("failed", "finished", "unknown")
 _OUTAGE_GRACE_US = 3_000_000  # hosts report more often than this
-_TEARDOWN_US = 30_000_000  # an attempt's last reports can come after its restart has begun
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def is_current() -> sa.ColumnElement[bool]:
     was_restarted = (jobs.c.settled | jobs.c.status.in_(_STOPPED)) & (
         later.c.launch == jobs.c.launch
     )
-    ended_us = jobs.c.updated_us - sa.case((was_restarted, _TEARDOWN_US), else_=0)
+    ended_us = jobs.c.updated_us - sa.case((was_restarted, TEARDOWN_US), else_=0)
     return ~sa.exists().where(
         is_namesake(later),
         later.c.attempt > jobs.c.attempt,
@@ -162,6 +162,9 @@ class JobReader:
             job_id: msgspec.json.decode(body, type=Finding)
             for job_id, body in self._connection.execute(query)
         }
+
+    def earlier_failures(self, job_ids: Sequence[int]) -> dict[int, Counter[Outcome]]:
+        return count_earlier_failures(self._connection, job_ids)
 
     def open_records(self, job_id: int) -> list[Record]:
         query = sa.select(findings).where(

@@ -27,6 +27,7 @@ def read_jobs(reader: Reader, query: JobQuery, cursor: str | None, limit: int) -
     found = reader.jobs.listings(query, after, limit + 1)
     page = found[:limit]
     tops = reader.jobs.top_findings([each.job.id for each in page if each.job.summary])
+    failures = reader.jobs.earlier_failures([each.job.id for each in page if each.job.attempt > 1])
     summaries = []
     for listing in page:
         top = tops.get(listing.job.id)
@@ -37,6 +38,7 @@ def read_jobs(reader: Reader, query: JobQuery, cursor: str | None, limit: int) -
                 kind=top.kind if top else None,
                 category=category_of(top.kind) if top else None,
                 culprits=format_ranks(top.culprits) if top else "",
+                earlier_failures=failures.get(listing.job.id, {}),
                 in_trouble=listing.urgency > Urgency.RUNNING,
             )
         )

@@ -20,6 +20,7 @@ _FOLDER = Path(frontend.__file__).parent
 # Browsers ask again each time, so that an upgrade never mixes old modules with new.
 _HEADERS = {"Cache-Control": "no-cache"}
 _DOCS_POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:"
+_PAGES = ("hosts", "usage")
 _IMPORT = re.compile(r'from "(\.[^"]+\.js)";$', re.MULTILINE)
 
 
@@ -80,6 +81,8 @@ class _Index:
             root = "../" * (below.count(b"/") + 1)
             base = f'<base href="{root}" data-page="jobs/{html.escape(job)}" />'
             text = text.replace('<base href="./" data-page="" />', base)
+        elif (page := request.scope["path"].removeprefix("/")) in _PAGES:
+            text = text.replace('data-page=""', f'data-page="{page}"')
         return HTMLResponse(text, headers=_HEADERS | {"Content-Security-Policy": self._policy})
 
 
@@ -92,6 +95,7 @@ def add_pages(api: FastAPI) -> None:
         return FileResponse(_FOLDER / "docs/index.html", headers=headers)
 
     api.add_route("/docs", docs, include_in_schema=False)
-    api.add_route("/", index.serve, include_in_schema=False)
+    for page in ("", *_PAGES):
+        api.add_route(f"/{page}", index.serve, include_in_schema=False)
     api.add_route("/jobs/{job:path}", index.serve, include_in_schema=False)
     api.mount("/static", GZipMiddleware(_Files(modules), minimum_size=100_000, compresslevel=3))

@@ -9,6 +9,7 @@ from rankwatch.server.analysis.findings import Status
 from rankwatch.server.analysis.rules import kinds_of
 from rankwatch.server.analysis.rules.base import Category
 from rankwatch.server.incidents import Reason
+from rankwatch.server.store.earlier_attempts import Outcome
 
 EventState = Literal["enqueued", "started", "completed", "failed", "unknown"]
 if TYPE_CHECKING:
@@ -68,6 +69,10 @@ class JobSummary(JobHeading):
     in_trouble: bool = Field(
         description="It is hung, degraded or silent, has failed, or finished with wrong numbers. "
         "False for an import, and three days after the last report."
+    )
+
+    earlier_failures: dict[Outcome, int] = Field(
+        description="How the attempts before it ended, back to the last one that finished."
     )
 
 
