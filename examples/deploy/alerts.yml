@@ -4,40 +4,40 @@ groups:
   - name: rankwatch-jobs
     rules:
       - alert: TrainingJobHung
-        expr: max by (job_name, attempt) (rankwatch_job_status{status="hung"}) == 1
+        expr: max by (job_name, team, attempt) (rankwatch_job_status{status="hung"}) == 1
         for: 1m
         labels:
           severity: critical
         annotations:
           summary: "{{ $labels.job_name }} is hung"
           description: >-
-            {{ with printf "rankwatch_job_culprit_rank{job_name=%q,attempt=%q}" $labels.job_name $labels.attempt | query -}}
+            {{ with printf "rankwatch_job_culprit_rank{job_name=%q,team=%q,attempt=%q}" $labels.job_name $labels.team $labels.attempt | query -}}
             Rank {{ . | first | value | printf "%.0f" }} is to blame ({{ . | first | label "kind" }}).
             {{ end }}`rankwatch status` has the evidence.
       - alert: TrainingJobFailed
-        expr: max by (job_name, attempt) (rankwatch_job_status{status="failed"}) == 1
+        expr: max by (job_name, team, attempt) (rankwatch_job_status{status="failed"}) == 1
         labels:
           severity: critical
         annotations:
           summary: "{{ $labels.job_name }} has failed"
       - alert: TrainingJobDegraded
         expr: >-
-          max by (job_name, attempt, kind) (rankwatch_job_open_findings)
-          and on (job_name, attempt) rankwatch_job_status{status="degraded"}
+          max by (job_name, team, attempt, kind) (rankwatch_job_open_findings)
+          and on (job_name, team, attempt) rankwatch_job_status{status="degraded"}
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.job_name }} has an open {{ $labels.kind }} finding"
       - alert: TrainingJobSilent
-        expr: max by (job_name, attempt) (rankwatch_job_open_findings{kind="silent"}) > 0
+        expr: max by (job_name, team, attempt) (rankwatch_job_open_findings{kind="silent"}) > 0
         for: 2m
         labels:
           severity: warning
         annotations:
           summary: "Hosts of {{ $labels.job_name }} have stopped reporting"
       - alert: TrainingJobDropsEvents
-        expr: max by (job_name, attempt) (delta(rankwatch_job_dropped_events[10m])) > 0
+        expr: max by (job_name, team, attempt) (delta(rankwatch_job_dropped_events[10m])) > 0
         labels:
           severity: info
         annotations:

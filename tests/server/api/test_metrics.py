@@ -6,7 +6,6 @@ import shutil
 import subprocess
 from contextlib import closing
 
-import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,6 +16,7 @@ from rankwatch.server.store import Store, UnavailableError
 from rankwatch.server.store.schema import jobs
 from tests.support.batches import Host, deliver, event, heartbeat
 from tests.support.paths import ROOT
+from tests.support.programs import skip_or_fail_in_ci
 
 RULES = ROOT / "examples/deploy/alerts.yml"
 ODD_NAME = 'a"} 7 \\n{é'
@@ -48,7 +48,7 @@ def add_hung_job(store, name):
 
 def promtool(*arguments, **options):
     if shutil.which("promtool") is None:
-        pytest.skip("promtool is not installed (apt-get install prometheus)")
+        skip_or_fail_in_ci("promtool is not installed (apt-get install prometheus)")
     done = subprocess.run(["promtool", *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
 
