@@ -16,6 +16,7 @@ from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api import errors, schemas
 from rankwatch.server.api.auth import Authorizer, Caller, bearer_token, is_public
+from rankwatch.server.api.queries.live_figures import LiveFigureCache
 from rankwatch.server.api.routes import admin, history, imports, jobs, metrics, pages, teams
 from rankwatch.server.api.scope import refuse_unscoped
 from rankwatch.server.api.token_cache import TokenCache
@@ -49,6 +50,7 @@ class Application:
         self._api = _build_api(store)
         self._api.state.tokens = self._tokens
         self._api.state.counters = counters
+        self._api.state.live_figures = LiveFigureCache()
         self._api.state.limits = limits
         self._api.state.retention = retention
         self.last_request_s = time.monotonic()

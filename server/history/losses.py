@@ -64,9 +64,17 @@ def _stragglers(records: Sequence[Record], end_us: int) -> Iterator[Loss]:
     for record in (each for each in records if each.finding.kind == "straggler"):
         evidence = record.finding.evidence
         shares = (each["share"] for each in evidence.get("lateness", ()))
-        share = evidence.get("share") or max(shares, default=0.0)
-        ended_us = record.ended_us or record.finding.ended_us or end_us
-        yield Loss(kind="straggler", start_us=record.began_us, end_us=ended_us, share=share)
+        # Schema 1 has only the share as it was last seen.
+        cost = evidence.get("cost") or {
+            "mean_share": max(shares, default=0.0),
+            "until_us": record.ended_us or end_us,
+        }
+        yield Loss(
+            kind="straggler",
+            start_us=record.began_us,
+            end_us=cost["until_us"],
+            share=cost["mean_share"],
+        )
 
 
 def _without_overlap(losses: list[Loss]) -> list[Loss]:

@@ -64,7 +64,7 @@ def read_performance(
         ),
         shares=schemas.Shares(**shares) if len(ranks) else None,
         ranks=_rank_times(ranks, parts_us, sums, records),
-        bandwidth=_bandwidth(sums.calls),
+        bandwidth=bandwidth_points(sums.calls),
         sites=[_site_cost(each, all_us) for each in sites],
         bubbles=_bubbles(sums.ranks[sums.ranks["micro_steps"] > 0], sums.length_us),
     )
@@ -126,7 +126,7 @@ def _lateness(
     )
 
 
-def _bandwidth(calls: Table) -> list[schemas.Bandwidth]:
+def bandwidth_points(calls: Table) -> list[schemas.Bandwidth]:
     moved = calls[(calls["scale"] >= 0) & (calls["members"] > 0) & (calls["calls"] > 0)]
     points = []
     for row in add_up_calls(moved, ("op", "members", "scale")):

@@ -17,6 +17,7 @@ from rankwatch import __version__
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Status
 from rankwatch.server.api.errors import documented
+from rankwatch.server.api.queries.live_figures import LiveFigureCache, LiveFigures
 from rankwatch.server.api.scope import TeamScope
 from rankwatch.server.incidents import Reason
 from rankwatch.server.metrics import Counters
@@ -25,6 +26,7 @@ from rankwatch.server.store.metrics import DatabaseMetrics, JobMetrics, read_met
 
 MAX_JOBS = 200
 _RECENT_US = 3_600_000_000
+_RUNNING = ("healthy", "degraded")
 _JOB = "job_name"  # Prometheus gives every series a `job` label of its own
 
 router = APIRouter()
@@ -41,13 +43,21 @@ def metrics(request: Request, team: TeamScope) -> Response:
     registry = CollectorRegistry()
     if not team:
         ProcessCollector(registry=registry)
-    registry.register(StoreCollector(request.app.state.store, request.app.state.counters, team))
+    state = request.app.state
+    registry.register(StoreCollector(state.store, state.counters, team, state.live_figures))
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
     return Response(encode(registry), headers={"Content-Type": content_type})
 
 
 class StoreCollector(Collector):
-    def __init__(self, store: Store, counters: Counters, team: str | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        counters: Counters,
+        team: str | None = None,
+        live_figures: LiveFigureCache | None = None,
+    ) -> None:
+        self._live_figures = live_figures or LiveFigureCache()
         self._team = team
         self._counters = counters
         self._store = store
@@ -58,6 +68,8 @@ class StoreCollector(Collector):
             yield from _of_this_server(self._counters)
         try:
             stored = read_metrics(self._store, clock.now_us() - _RECENT_US, MAX_JOBS, self._team)
+            running = [each.job for each in stored.jobs if each.status in _RUNNING]
+            figures = self._live_figures.refresh(self._store, running)
         except UnavailableError:
             stored = None
         is_up = stored is not None and self._store.database.availability.outage is None
@@ -65,6 +77,7 @@ class StoreCollector(Collector):
         if stored is not None:
             yield from _of_the_database(stored)
             yield from _of_each_job(stored.jobs)
+            yield from _of_running_jobs(stored.jobs, figures)
 
 
 def _of_this_server(counters: Counters) -> Iterator[Metric]:
@@ -108,9 +121,7 @@ def _of_each_job(jobs: list[JobMetrics]) -> list[GaugeMetricFamily]:
     culprit = _gauge("job_culprit_rank", "The root cause's lowest culprit.")
     for each in jobs:
         job = each.job
-        # Only an earlier attempt that runs beside the latest needs the label to tell them apart.
-        labels = {_JOB: job.name} | ({} if each.is_latest else {"attempt": str(job.attempt)})
-        labels |= {"team": job.team} if job.team else {}
+        labels = _labels(each)
         _add(status, labels, 1, status=each.status)
         _add(ranks, labels, job.world_size)
         _add(attempt, labels, job.attempt)
@@ -125,6 +136,27 @@ def _of_each_job(jobs: list[JobMetrics]) -> list[GaugeMetricFamily]:
         if each.findings and (cause := each.findings[0]).culprits:
             _add(culprit, labels, cause.culprits[0], kind=cause.kind)
     return [status, ranks, attempt, reported, dropped, step, rate, findings, culprit]
+
+
+def _of_running_jobs(jobs: list[JobMetrics], figures: dict[int, LiveFigures]) -> list[Metric]:
+    share = _gauge("job_time_share", "Of the ranks' time in the last minute.")
+    bandwidth = _gauge(
+        "job_bus_bandwidth_bytes_per_second", "In the last minute, at the size that moved most."
+    )
+    for each in jobs:
+        if own := figures.get(each.job.id):
+            for part, value in own.shares.items():
+                _add(share, _labels(each), value, part=part)
+            for op, value in own.bus_bytes_per_s.items():
+                _add(bandwidth, _labels(each), value, op=op)
+    return [share, bandwidth]
+
+
+def _labels(each: JobMetrics) -> dict[str, str]:
+    job = each.job
+    # Only an earlier attempt that runs beside the latest needs the label to tell them apart.
+    labels = {_JOB: job.name} | ({} if each.is_latest else {"attempt": str(job.attempt)})
+    return labels | ({"team": job.team} if job.team else {})
 
 
 def _add(family: Metric, labels: dict[str, str], value: float, **more: str) -> None:

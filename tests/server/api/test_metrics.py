@@ -6,15 +6,18 @@ import shutil
 import subprocess
 from contextlib import closing
 
+import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rankwatch.server.analysis.findings import Finding, Record, Verdict
+from rankwatch.server.api.queries import live_figures
 from rankwatch.server.api.routes import metrics
 from rankwatch.server.metrics import Counters
 from rankwatch.server.store import Store, UnavailableError
 from rankwatch.server.store.schema import jobs
 from tests.support.batches import Host, deliver, event, heartbeat
+from tests.support.history import SECOND_US, Run, collective
 from tests.support.paths import ROOT
 from tests.support.programs import skip_or_fail_in_ci
 
@@ -137,3 +140,27 @@ def test_promtool_fires_one_alert_that_names_the_culprit_for_two_replicas(tmp_pa
     }
     (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [test]}))
     promtool("test", "rules", tmp_path / "test.yml")
+
+
+def test_a_running_job_has_the_figures_of_its_last_minute(api):
+    """Rank 1 is late by 300 ms of each 500 for two minutes, and then by 100 ms."""
+    run, events = Run(api, 2, age_s=300), []
+    for step in range(400):
+        at_us, late_us = 1 + step * 500_000, 300_000 if step < 240 else 100_000
+        events += collective(step + 1, [at_us, at_us + late_us], 50_000, bytes=10**6)
+    run.play(events, 10 * SECOND_US)
+    job = run.job
+    healthy = Verdict(status="healthy", records=[])
+    api.store.save_verdict(job.id, healthy, job.position, fresh_until_us=2**60)
+    names = ("rankwatch_job_time_share", "rankwatch_job_bus_bandwidth_bytes_per_second")
+    series = {key[2]: n for key, n in scrape(api.store).items() if key[0] in names}
+    shares = {"compute": 0.8, "waiting": 0.1, "transfer": 0.1, "untimed": 0}
+    assert series == pytest.approx({"all_reduce": 2e7} | shares, rel=0.01)
+
+
+def test_a_scrape_that_runs_out_of_time_leaves_the_other_jobs_to_the_next(api, monkeypatch):
+    monkeypatch.setattr(live_figures, "_BUDGET_S", 0)
+    cache, runs = live_figures.LiveFigureCache(), [Run(api, 1) for _ in range(3)]
+    for run in runs:
+        run.report(SECOND_US)
+    assert [len(cache.refresh(api.store, [run.job for run in runs])) for _ in runs] == [1, 2, 3]

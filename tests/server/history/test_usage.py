@@ -13,8 +13,8 @@ from rankwatch.server.history.losses import find_losses
 from rankwatch.server.store import Store
 from tests.server.history.planted import HOUR_US, ago_us, death, finding, plant
 from tests.server.store import test_schema
-from tests.support.batches import event
-from tests.support.history import Api
+from tests.support.batches import event, heartbeat
+from tests.support.history import Api, Run, collective
 
 ORIGIN_US = ago_us(100)
 
@@ -175,3 +175,19 @@ def test_a_database_of_version_1_gives_hosts_and_usage(location, tmp_path, monke
     stuck_s = usage["by_kind"].pop("stall") * 3600 / attempts[-1]["world_size"]
     assert (stuck_s, usage["by_kind"]) == (pytest.approx(stall["evidence"]["stuck_s"]), {})
     assert [(each["attempts"], each["faults"]) for each in hosts] == [(3, 1)]
+
+
+def test_a_straggler_that_changes_its_pace_costs_what_it_made_the_others_wait(api):
+    """Under the real monitor, rank 3 is late by 100 ms in 120 steps, and then by 300 ms in 120."""
+    run, events = Run(api, 4), []
+    for step, late_ms in enumerate([0] * 60 + [100] * 120 + [300] * 120 + [0] * 100):
+        start_us = 1 + step * 500_000
+        events += collective(step + 1, [start_us] * 3 + [start_us + 1000 * late_ms], 50_000)
+    for second in range(1, 201):
+        beats = [
+            heartbeat(rank, progress_us=run.local_us(rank, second * 10**6)) for rank in range(4)
+        ]
+        run.report(second * 10**6, events[8 * second - 8 : 8 * second], heartbeats=beats)
+        api.monitor.tick(run.origin_us + second * 10**6)
+    lost_s = run.get("usage")["by_kind"]["straggler"] * 3600 / 4
+    assert lost_s == pytest.approx(120 * 0.1 + 120 * 0.3, rel=0.1)

@@ -32,6 +32,7 @@ from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.matching.lateness import typical_lateness_us
 from rankwatch.server.analysis.matching.member_totals import add_up
 from rankwatch.server.analysis.rules.base import Rule
+from rankwatch.server.analysis.rules.straggler.cost import add_earlier_cost, with_cost
 from rankwatch.server.analysis.rules.straggler.long_work import SlowRanks, find_slow_ranks
 
 _MIN_LATE_ARRIVALS = 15
@@ -198,7 +199,8 @@ def _straggler(
     columns = (rows["rank"], group, typical_us, share, gc_share)
     finding = _finding(context, columns, waiting, site, summary, advice)
     began_us, ended_us = rows["first_late_us"].min(), rows["last_late_us"].max()
-    return replace(finding, began_us=int(began_us), ended_us=int(ended_us))
+    finding = replace(finding, began_us=int(began_us), ended_us=int(ended_us))
+    return with_cost(finding, in_turn_share or share[worst], ended_us)
 
 
 def _long_work(context: Context, slow: SlowRanks) -> Finding:
@@ -227,9 +229,11 @@ def _long_work(context: Context, slow: SlowRanks) -> Finding:
         "late_ms": (slow.late_us / 1000).round().astype(int).tolist(),
         "share": slow.share.round(2).tolist(),
     }
-    return replace(
+    finding = replace(
         finding, evidence=finding.evidence | {"by_work": by_work}, began_us=slow.began_us
     )
+    until_us = context.snapshot.heartbeats["progress_us"][slow.rank].max()
+    return with_cost(finding, slow.share[worst], until_us)
 
 
 def _subject(context: Context, ranks: Column, verb: str) -> str:
@@ -277,4 +281,9 @@ def _finding(
     )
 
 
-RULE = Rule("straggler", "trend", lambda context: context.shared(find_stragglers))
+RULE = Rule(
+    "straggler",
+    "trend",
+    lambda context: context.shared(find_stragglers),
+    carry_over=add_earlier_cost,
+)
