@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 
 from rankwatch.protocol.names import storable
 from rankwatch.server.api import schemas
-from rankwatch.server.store import UnavailableError
+from rankwatch.server.store import ObjectStoreError, UnavailableError
 
 _MAX_DETAIL_CHARS = 2000
 REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -51,6 +51,12 @@ def add_handlers(app: FastAPI) -> None:
     @app.exception_handler(UnavailableError)
     async def away(request: Request, error: UnavailableError) -> Response:
         return unavailable_response(error)
+
+    @app.exception_handler(ObjectStoreError)
+    async def unreadable(request: Request, error: ObjectStoreError) -> Response:
+        return error_response(
+            503, f"these events cannot be read now: {error}", {"Retry-After": "2"}
+        )
 
     @app.exception_handler(Exception)
     async def failed(request: Request, error: Exception) -> Response:

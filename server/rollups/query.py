@@ -11,7 +11,7 @@ from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.rollups import levels
 from rankwatch.server.rollups.aggregator import Aggregator
 from rankwatch.server.rollups.parts import Part
-from rankwatch.server.store import Job, Reader, decode_events
+from rankwatch.server.store import Job, ObjectStoreError, Reader, decode_events
 from rankwatch.server.store.rollups import Tiles
 
 Content = Literal["cells", "totals", "marks", "transfers"]
@@ -89,8 +89,12 @@ class RollupQuery:
         )
         if not near.any():
             return {}
+        try:
+            events = decode_events(index.take(job.id, entries["position"].tolist()))
+        except ObjectStoreError:
+            self.until_us = max(self._progress.until_us, job.first_event_us)
+            return {}
         aggregator = Aggregator(job.world_size)
-        events = decode_events(index.take(job.id, entries["position"].tolist()))
         aggregator.add(events, *read_layout(self._reader, job))
         aggregator.count_up_to(aggregator.added)
         return aggregator.drain()

@@ -2,6 +2,7 @@
 
 from rankwatch.server.store.errors import (
     ConflictError,
+    ObjectStoreError,
     OpenError,
     SupersededError,
     UnavailableError,

@@ -19,3 +19,19 @@ class SupersededError(Exception):
 
 class JobDeletedError(Exception):
     """The job was deleted during an export, which must then not pass for complete."""
+
+
+class ObjectStoreError(Exception):
+    """Events cannot be read from their segments, or written there. The database is not at fault."""
+
+
+class ObjectStoreAwayError(ObjectStoreError):
+    """The object store cannot be reached, does not answer, or reports a fault of its own."""
+
+
+class ObjectStoreSlowError(ObjectStoreError):
+    """A read took longer than its caller could wait."""
+
+
+class ObjectMissingError(ObjectStoreError):
+    """A segment that the index names is not there."""

@@ -37,18 +37,12 @@ class ExportSource:
         events, seen_us = read_open(reader, job)
         events["finished_us"] = seen_us
         self.open = self._select(events)  # each "finishes" when it was last seen
+        self._first_page = self._page(reader, 0)  # now, while an error can still set the status
 
     def finished(self) -> Iterator[Table]:
         """Finished events in order of arrival. No transaction stays open while a client reads."""
-        chosen = np.flatnonzero(self._ranks)
-        window = self.start_us, self.end_us, range(int(chosen[0]), int(chosen[-1]) + 1)
-        position = 0
-        while True:
-            with self._store.reading() as reader:
-                blocks = reader.block_index.page_in_window(self.job, position, *window)
-            if not blocks:
-                return
-            position = blocks[-1].position
+        blocks = self._first_page
+        while blocks:
             some: list[Block] = []
             for block in blocks:
                 some.append(block)
@@ -56,6 +50,13 @@ class ExportSource:
                     events, some = self._select(decode_events(some).table()), []
                     for start in range(0, len(events), _EVENTS_AT_ONCE):
                         yield events[start : start + _EVENTS_AT_ONCE]
+            with self._store.reading() as reader:
+                blocks = self._page(reader, blocks[-1].position)
+
+    def _page(self, reader: Reader, after: int) -> list[Block]:
+        chosen = np.flatnonzero(self._ranks)
+        ranks = range(int(chosen[0]), int(chosen[-1]) + 1)
+        return reader.block_index.page_in_window(self.job, after, self.start_us, self.end_us, ranks)
 
     def metadata_of(self, metadata_type: type[RankEntry]) -> Iterator[RankEntry]:
         """The chosen ranks' entries, read for a few ranks at a time."""

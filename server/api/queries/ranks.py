@@ -18,7 +18,7 @@ from rankwatch.server.api.queries.selection import find_blocks, load
 from rankwatch.server.api.queries.transfer_times import SKEW_US
 from rankwatch.server.api.routes.parameters import Paging
 from rankwatch.server.rollups import resource_samples
-from rankwatch.server.store import Job, Reader
+from rankwatch.server.store import Job, ObjectStoreError, Reader
 from rankwatch.server.store.reader import SomeMetadata
 
 _MAX_LISTED = 1000
@@ -116,7 +116,10 @@ def _recent(reader: Reader, job: Job, rank: int, until_us: int) -> Table:
         if entries is None or len(latest) == _RECENT_EVENTS:
             break
         entries = entries[np.argsort(-entries["last_us"])][:_RECENT_BLOCKS]
-        events = load(reader, job, entries)
+        try:
+            events = load(reader, job, entries)
+        except ObjectStoreError:  # the rank's stack and open operations are what explain a hang
+            break
         events = events.compress((events["rank"] == rank) & (events["op"] < FIRST_LIFECYCLE))
         latest = events.take(np.argsort(-events["enqueued_us"])[:_RECENT_EVENTS]).table()
     return latest

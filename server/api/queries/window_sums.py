@@ -22,7 +22,7 @@ from rankwatch.server.rollups import levels
 from rankwatch.server.rollups.markers import Marks
 from rankwatch.server.rollups.query import BLOCK_WEIGHT, RollupQuery, read_layout, weight_of
 from rankwatch.server.rollups.totals import CALL_TOTAL, RANK_TOTAL, UNTIMED, Totals
-from rankwatch.server.store import Job, Reader
+from rankwatch.server.store import Job, ObjectStoreError, Reader
 
 MAX_WEIGHT = 500_000  # of the blocks that one request reads for itself, in events
 _MAX_STEPS = 500
@@ -81,13 +81,17 @@ class WindowReader:
         return WindowSums(start_us, end_us, length_us, ranks, calls, held_us)
 
     def from_events(self, start_us: int, end_us: int) -> WindowSums | None:
-        """Of exactly this window. None if its events are too many, or are not all kept."""
+        """Of exactly this window. None if its events are too many, not all kept, or unreadable."""
         job, (start_us, end_us) = self._job, self._lived(start_us, end_us)
         if start_us >= end_us:
             return None
         if (blocks := self.affordable_blocks(start_us - SKEW_US, end_us + SKEW_US)) is None:
             return None
-        events, (groups, host) = load(self._reader, job, blocks), read_layout(self._reader, job)
+        try:
+            events = load(self._reader, job, blocks)
+        except ObjectStoreError:
+            return None
+        groups, host = read_layout(self._reader, job)
         window = _Window(start_us, end_us, job.world_size)
         transfer_times = TransferTimes(self._reader, job, groups, self.rollups)
         rows, blocked_us, _ = BlockedTime(job.world_size).measure(events, is_timed(events))

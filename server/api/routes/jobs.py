@@ -50,7 +50,7 @@ from rankwatch.server.api.routes.parameters import (
     reading,
 )
 from rankwatch.server.api.scope import TeamScope
-from rankwatch.server.store import Job, Store, UnavailableError
+from rankwatch.server.store import Job, ObjectStoreError, Store, UnavailableError
 from rankwatch.server.store.errors import JobDeletedError
 from rankwatch.server.store.jobs import JobQuery
 
@@ -231,7 +231,7 @@ def performance(
 class _Download(StreamingResponse):
     async def stream_response(self, send: Send) -> None:
         """Break off on an error, which clients notice. The status has already been sent."""
-        with contextlib.suppress(JobDeletedError, UnavailableError):
+        with contextlib.suppress(JobDeletedError, ObjectStoreError, UnavailableError):
             await super().stream_response(send)
 
 
