@@ -114,9 +114,7 @@ class EventReader:
         blocks: list[Block] = []
         count = 0
         with self.store.reading() as reader:
-            for block in reader.blocks(self.job_id, after):
-                if block.position > until:
-                    break
+            for block in reader.blocks(self.job_id, after, until=until):
                 blocks.append(block)
                 count += block.events
                 if count >= _SLICE_EVENTS:

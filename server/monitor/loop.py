@@ -23,6 +23,7 @@ _AFTER_A_JUMP_US = 5_000_000  # time for each host to report twice, which correc
 _HUGE_LEASE_PERIOD_US = 2_000_000
 _LIVE_US = 10_000_000
 _RETRY_US = 2_000_000
+_HELD_BACK_US = 1_000_000
 
 _log = logging.getLogger("rankwatch")
 
@@ -47,6 +48,7 @@ class Monitor(BackgroundService):
         self._paused_until_us: int | None = 0  # None until the next round has read the clock
         self._job_monitors: dict[int, JobMonitor] = {}
         self._failed_us: dict[int, int] = {}
+        self._unpublished: dict[int, tuple[int, int]] = {}  # by job: a position, and since when
         self._tried_huge_us = 0
         self._database_is_away = False
         self.has_live_jobs = False
@@ -76,6 +78,7 @@ class Monitor(BackgroundService):
             if was_interrupted or job_monitor.has_any_stream(delayed):
                 job_monitor.resume(now_us)
         try:
+            self._publish_arrivals(now_us)
             for job in self._leased_jobs(now_us):
                 if is_paused or self._pause_if_clock_jumped():
                     break
@@ -94,6 +97,16 @@ class Monitor(BackgroundService):
             ended_s = self._counters.monitor_round_ended_s = time.monotonic()
             self._counters.monitor_round_s = ended_s - began_s
         self._counters.monitored_jobs = len(self._job_monitors)
+
+    def _publish_arrivals(self, now_us: int) -> None:
+        """A job whose reports wait behind another server's open transaction is not silent."""
+        earlier, self._unpublished = self._unpublished, {}
+        for job_id, position in self._store.publish_arrivals().items():
+            known, since_us = earlier.get(job_id, (None, 0))
+            since_us = since_us if known == position else now_us
+            self._unpublished[job_id] = position, since_us
+            if now_us - since_us >= _HELD_BACK_US and job_id in self._job_monitors:
+                self._job_monitors[job_id].resume(now_us)
 
     def _leased_jobs(self, now_us: int) -> list[Job]:
         with self._store.reading() as reader:

@@ -8,8 +8,15 @@ import sqlalchemy as sa
 
 from rankwatch.protocol.batch import Origin
 from rankwatch.protocol.tables import LOSS_REASONS
+from rankwatch.server.store.arrivals import take_ticket
 from rankwatch.server.store.database import allow_idling, lock_name
-from rankwatch.server.store.ingest import STREAM_COLUMNS, AttemptWriter, StreamRow, ranks_in
+from rankwatch.server.store.ingest import (
+    STREAM_COLUMNS,
+    AttemptWriter,
+    StreamRow,
+    lock_streams,
+    ranks_in,
+)
 from rankwatch.server.store.jobs import is_named
 from rankwatch.server.store.rows import Job, ValidBatch
 from rankwatch.server.store.schema import jobs, streams
@@ -41,11 +48,17 @@ def backfill(store: Store, late: Sequence[LateStream]) -> dict[Origin, BackfillR
     with store.database.writing() as connection:
         allow_idling(connection)
         lock_name(connection, late[0].origin.job)
+        named = sa.select(jobs.c.id).where(is_named(late[0].origin.job, late[0].team))
+        watched = connection.scalars(named).all()
+        lock_streams(
+            connection, dict.fromkeys(watched, frozenset(each.origin.stream for each in late))
+        )
         # Known streams first: they extend their attempts to the time of the others.
         for find in (_attempt_with_stream, _attempt_without_ranks):
             for stream in late:
                 if stream.origin not in added and (job := find(connection, stream)):
                     added[stream.origin] = BackfillResult(job.id, _write(connection, job, stream))
+    store.publish_arrivals()
     return added
 
 
@@ -93,7 +106,9 @@ def _write(connection: sa.Connection, job: Job, stream: LateStream) -> int:
     if stored and _lacks_nothing(stored, stream):
         return 0
     # As for an import, or the old times would be taken for a step of this server's clock.
-    writer = AttemptWriter(connection, replace(job, imported=True))
+    writer = AttemptWriter(
+        connection, replace(job, imported=True), take_ticket(connection, [job.id])
+    )
     if stored:
         writer.streams[name] = replace(stored)
     offset_us = stored.offset_us if stored else stream.offset_us
@@ -105,6 +120,9 @@ def _write(connection: sa.Connection, job: Job, stream: LateStream) -> int:
         if stored and batch.clock.taken_us < stored.taken_us:
             _restore_state(writer.streams[name], stored)
         writer.flush()
+    arrival = writer.arrival  # the search for the next stream's attempt goes by these times
+    times = {"started_us": arrival.started_us, "updated_us": arrival.updated_us}
+    connection.execute(jobs.update().where(jobs.c.id == job.id).values(times))
     return events
 
 

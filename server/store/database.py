@@ -6,6 +6,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -111,6 +112,12 @@ class Database:
         """A transaction that frees space. In an outage it uses SQLite's reserve."""
         with self._recording_failures(), self._transaction(frees_space=True) as connection:
             yield connection
+
+    @contextmanager
+    def autocommitting(self) -> Iterator[sa.Connection]:
+        """A PostgreSQL connection on which each statement is a transaction of its own."""
+        with self._recording_failures(), self._connect() as connection:
+            yield connection.execution_options(isolation_level="AUTOCOMMIT")
 
     @contextmanager
     def borrowing_reserve(self) -> Iterator[None]:
@@ -238,6 +245,18 @@ def translating_errors() -> Iterator[None]:
         raise UnavailableError("all connections are busy") from None
 
 
+@contextmanager
+def driver_cursor(connection: sa.Connection) -> Iterator[Any]:
+    """A cursor of psycopg's, for COPY and binary results. Its errors are raised as SQLAlchemy's."""
+    driver = connection.dialect.loaded_dbapi
+    try:
+        with closing(connection.connection.cursor()) as cursor:
+            yield cursor
+    except driver.Error as error:
+        connection.invalidate()  # it may be broken, which only SQLAlchemy's own calls find out
+        raise sa.exc.DBAPIError.instance(None, None, error, driver.Error) from None
+
+
 def _configure_sqlite(connection: sqlite3.Connection, record: object) -> None:
     with closing(connection.cursor()) as cursor:
         if cursor.execute("PRAGMA page_count").fetchone() == (0,):  # only a new file can choose
@@ -253,6 +272,17 @@ def allow_idling(connection: sa.Connection) -> None:
     """Lift PostgreSQL's limit on pauses in this transaction: an import's batches come slowly."""
     if connection.dialect.name == "postgresql":
         connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+
+
+def search_by_index(connection: sa.Connection) -> None:
+    """Keep PostgreSQL from scanning tables in this transaction.
+
+    It keeps a plan that it made while a table was small, and a launch fills one in seconds.
+    """
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql(
+            "SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)"
+        )
 
 
 def lock_name(connection: sa.Connection, name: str) -> None:

@@ -1,8 +1,8 @@
 """Writes an attempt's batches. Repeats, and batches that arrive out of order, change nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from functools import cache
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
@@ -13,9 +13,11 @@ from rankwatch.protocol.batch import is_newer
 from rankwatch.protocol.metadata import METADATA_KINDS
 from rankwatch.protocol.names import format_ranks, parse_ranks
 from rankwatch.server.clock import Offset, estimate_offset
+from rankwatch.server.store.arrivals import TICKET_BITS, Arrival, take_ticket
+from rankwatch.server.store.bulk import insert_rows, upsert_rows
 from rankwatch.server.store.errors import ConflictError
 from rankwatch.server.store.rows import Job, SentBlock, ValidBatch, WriteResult
-from rankwatch.server.store.schema import REACH_BITS, blocks, jobs, metadata, streams
+from rankwatch.server.store.schema import REACH_BITS, arrivals, blocks, jobs, metadata, streams
 
 _CLOCK_SLACK_US = 60_000_000
 # Built once: building a statement costs more than running it.
@@ -32,6 +34,11 @@ _STORED_NUMBERS = sa.select(blocks.c.number).where(
 _METADATA_REPLACES = (
     "CASE WHEN facts.stream = excluded.stream THEN facts.taken_us <= excluded.taken_us "
     "ELSE facts.body <> excluded.body END"
+)
+# Every host tells of the same groups and sites, and must not wait for the others' locks on them.
+_METADATA_IS_KNOWN = (
+    "coalesce((SELECT stored.stream <> new.stream AND stored.body = new.body FROM facts AS stored "
+    "WHERE (stored.job_id, stored.kind, stored.key) = (new.job_id, new.kind, new.key)), false)"
 )
 
 
@@ -58,25 +65,58 @@ class StreamRow:
 
 STREAM_COLUMNS = [streams.c[each.name] for each in fields(StreamRow) if each.name != "state"]
 _values_of = attrgetter(*streams.c.keys())
+_STREAM_NAMES = ", ".join(f"streams.{each.name}" for each in STREAM_COLUMNS)
+_READ_STREAMS = (
+    f"SELECT {_STREAM_NAMES} FROM json_each(?) AS wanted CROSS JOIN streams "
+    "WHERE job_id = json_extract(value, '$[0]') AND stream = json_extract(value, '$[1]')"
+)
+_LOCK_STREAMS = (
+    "SELECT found.* FROM unnest(%b::bigint[], %b::text[]) AS wanted(id, name), LATERAL ("
+    f"SELECT {_STREAM_NAMES} FROM streams WHERE job_id = wanted.id AND stream = wanted.name "
+    "FOR NO KEY UPDATE) AS found"
+)
 
 
 def ranks_in(text: str) -> set[int]:
     return {rank for run in parse_ranks(text) for rank in run} if text else set()
 
 
-class AttemptWriter:
-    """Gathers one attempt's rows until `flush`. The caller holds the lock on the job's row."""
+def lock_streams(connection: sa.Connection, wanted: Mapping[int, Iterable[str]]) -> list[StreamRow]:
+    """Read and lock the stored ones among these streams, given by attempt, all in one order."""
+    keys = [(job_id, name) for job_id in sorted(wanted) for name in sorted(wanted[job_id])]
+    if not keys:
+        return []
+    if connection.dialect.name == "sqlite":
+        found = connection.exec_driver_sql(_READ_STREAMS, (msgspec.json.encode(keys).decode(),))
+    else:
+        found = connection.exec_driver_sql(_LOCK_STREAMS, tuple(map(list, zip(*keys, strict=True))))
+    return list(starmap(StreamRow, found.all()))
 
-    def __init__(self, connection: sa.Connection, job: Job) -> None:
+
+class AttemptWriter:
+    """Gathers one attempt's rows until `flush`. The caller has locked the streams that it adds.
+
+    Positions start `after` those of earlier tickets; see arrivals.py. With None, nobody else can
+    write to the attempt now, so they follow `job.position`, which is updated at once.
+    """
+
+    def __init__(self, connection: sa.Connection, job: Job, after: int | None = None) -> None:
         self.job = job
         self.streams: dict[str, StreamRow] = {}  # the caller adds the stored ones that will report
         self._connection = connection
-        self._position = job.position
+        self._after = after
+        self._position = job.position if after is None else after
         self._started_us, self._first_event_us = job.started_us, job.first_event_us
         self._updated_us = job.updated_us
+        self._clock_went_back = False
         self._changed: dict[str, StreamRow] = {}
         self._metadata: dict[tuple[str, str], tuple[Any, ...]] = {}
         self._blocks: dict[tuple[str, int], tuple[Any, ...]] = {}
+
+    @property
+    def arrival(self) -> Arrival:
+        times_us = self._started_us, self._first_event_us, self._updated_us
+        return Arrival(self.job.id, self._position, *times_us, self._clock_went_back)
 
     def add(self, batch: ValidBatch, received_us: int) -> WriteResult:
         job, origin, clock = self.job, batch.origin, batch.clock
@@ -95,8 +135,11 @@ class AttemptWriter:
         offset = estimate_offset(clock, received_us, previous)
         row.offset_us, row.offset_bound_us, row.offset_sample_us, row.received_us = offset
 
-        after = self._position
         fresh = self._fresh_blocks(row, batch.blocks)
+        if self._after and (self._position - self._after + len(fresh) + 1) >> TICKET_BITS:
+            # Only a recording of several days uses up a ticket.
+            self._after = self._position = take_ticket(self._connection, [job.id]) or 0
+        after = self._position
         self._position += len(fresh) or 1  # each block has a position of its own
         self._update_stream(row, batch, is_new=previous is None)
         self._add_metadata(batch)
@@ -107,7 +150,7 @@ class AttemptWriter:
         self._first_event_us = min(self._first_event_us, first_event_us)
         self._started_us = min(self._started_us, start_us, self._first_event_us)
         if self._updated_us > received_us + _CLOCK_SLACK_US and not job.imported:
-            self._updated_us = 0  # our clock has been set back
+            self._updated_us, self._clock_went_back = 0, True
         self._updated_us = max(self._updated_us, clock.taken_us + row.offset_us)
         return WriteResult(
             attempt=job.attempt,
@@ -122,24 +165,7 @@ class AttemptWriter:
         )
 
     def flush(self) -> None:
-        if not self._changed:
-            return
-        connection = self._connection
-        stream_rows = list(map(_values_of, self._changed.values()))
-        _insert_rows(connection, streams, stream_rows, replace_if="true")
-        _insert_rows(
-            connection, metadata, list(self._metadata.values()), replace_if=_METADATA_REPLACES
-        )
-        _insert_rows(connection, blocks, list(self._blocks.values()))
-        changes = {
-            "position": self._position,
-            "settled": False,
-            "started_us": self._started_us,
-            "first_event_us": self._first_event_us,
-            "updated_us": self._updated_us,
-        }
-        connection.execute(_UPDATE_JOB, {"the_job": self.job.id} | changes)
-        self._changed, self._metadata, self._blocks = {}, {}, {}
+        flush_together(self._connection, [self])
 
     def _update_stream(self, row: StreamRow, batch: ValidBatch, *, is_new: bool) -> None:
         self._changed[row.stream] = row
@@ -206,49 +232,36 @@ class AttemptWriter:
             )
 
 
+def flush_together(connection: sa.Connection, writers: Iterable[AttemptWriter]) -> None:
+    """Write the writers' rows, with one statement for each table."""
+    changed = [writer for writer in writers if writer._changed]
+    stream_rows = [_values_of(row) for each in changed for row in each._changed.values()]
+    upsert_rows(connection, streams, stream_rows)
+    insert_rows(connection, blocks, [row for each in changed for row in each._blocks.values()])
+    # Hosts share some of these rows, so they are locked late, and in one order.
+    entries = sorted(row for each in changed for row in each._metadata.values())
+    upsert_rows(
+        connection, metadata, entries, replace_if=_METADATA_REPLACES, skip_if=_METADATA_IS_KNOWN
+    )
+    insert_rows(connection, arrivals, [each.arrival for each in changed if each._after is not None])
+    if direct := [_job_changes(each.arrival) for each in changed if each._after is None]:
+        connection.execute(_UPDATE_JOB, direct)
+    for writer in changed:
+        writer._changed, writer._metadata, writer._blocks = {}, {}, {}
+
+
+def _job_changes(arrival: Arrival) -> dict[str, int]:
+    return {
+        "the_job": arrival.job_id,
+        "position": arrival.position,
+        "settled": False,
+        "started_us": arrival.started_us,
+        "first_event_us": arrival.first_event_us,
+        "updated_us": arrival.updated_us,
+    }
+
+
 def _as_one_run(ranks: frozenset[int]) -> str | None:
     """A quick `format_ranks` for the usual host, whose ranks follow each other."""
     first, last = min(ranks), max(ranks)
     return f"{first}-{last}" if last - first + 1 == len(ranks) else None
-
-
-def _insert_rows(
-    connection: sa.Connection,
-    table: sa.Table,
-    rows: Sequence[tuple[Any, ...]],
-    *,
-    replace_if: str | None = None,
-) -> None:
-    """Write many rows with one statement, past SQLAlchemy's slow handling of each value.
-
-    Each row has all columns, in the table's order, and no two have the same primary key. With
-    `replace_if`, a row replaces the stored one that has its key where that condition holds.
-    """
-    if not rows:
-        return
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql(_statement(table, replace_if, None), list(rows))
-    else:
-        columns = tuple(map(list, zip(*rows, strict=True)))
-        connection.exec_driver_sql(_statement(table, replace_if, connection.dialect), columns)
-
-
-@cache
-def _statement(table: sa.Table, replace_if: str | None, postgresql: sa.Dialect | None) -> str:
-    if postgresql is None:
-        source = f"VALUES ({', '.join('?' * len(table.c))})"
-    else:
-        arrays = (
-            f"{'%s' if each.nullable else '%b'}::{each.type.compile(postgresql)}[]"
-            for each in table.c  # an array of nothing but nulls has no binary form
-        )
-        source = f"SELECT * FROM unnest({', '.join(arrays)})"
-    names = {each: f'"{each.name}"' for each in table.c}
-    text = f"INSERT INTO {table.name} ({', '.join(names.values())}) {source}"
-    if replace_if is None:
-        return text
-    keys = ", ".join(names[each] for each in table.primary_key)
-    changes = ", ".join(
-        f"{name} = excluded.{name}" for each, name in names.items() if not each.primary_key
-    )
-    return f"{text} ON CONFLICT ({keys}) DO UPDATE SET {changes} WHERE {replace_if}"

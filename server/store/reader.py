@@ -22,6 +22,7 @@ from rankwatch.server.analysis.state.communicators import Communicators
 from rankwatch.server.incidents import LOST_EVENTS, Incident, Reason
 from rankwatch.server.store.block_index import PAGE_BLOCKS, BlockIndex
 from rankwatch.server.store.jobs import Freshness, JobReader, is_named
+from rankwatch.server.store.range_summaries import RangeSummary, read_summaries
 from rankwatch.server.store.rollups import RollupReader
 from rankwatch.server.store.rows import Block, Job, StoredMetadata, Stream
 from rankwatch.server.store.schema import (
@@ -118,15 +119,28 @@ class Reader:
         named = [each.entry for each in self.metadata_of(job_id, Group)]
         return {group.id: group for group in (*communicators.groups, *named)}, communicators
 
-    def blocks(self, job_id: int, after: int = 0, rank: int | None = None) -> Iterator[Block]:
-        """The blocks after a position, in order, less those that cannot hold `rank`."""
-        of_rank = () if rank is None else (blocks.c.first_rank <= rank, blocks.c.last_rank >= rank)
+    def blocks(
+        self, job_id: int, after: int = 0, rank: int | None = None, *, until: int | None = None
+    ) -> Iterator[Block]:
+        """The blocks after a position, in order, less those that cannot hold `rank`.
+
+        They end at `until`, or else at the job's position, beyond which some may still be missing.
+        """
+        wanted = [blocks.c.position <= (_position_of(job_id) if until is None else until)]
+        if rank is not None:
+            wanted += blocks.c.first_rank <= rank, blocks.c.last_rank >= rank
         while True:
-            page = self.block_index.page(job_id, after, *of_rank)
+            page = self.block_index.page(job_id, after, *wanted)
             yield from page
             if len(page) < PAGE_BLOCKS:
                 return
             after = page[-1].position
+
+    def range_summaries(
+        self, job_id: int, after: int, until: int, max_bytes: int = 32 << 20
+    ) -> list[RangeSummary]:
+        """The first summaries that lie wholly between two positions, in order."""
+        return read_summaries(self._connection, job_id, after, until, max_bytes)
 
     def count_events(self, job_id: int, after: int, until: int) -> int:
         query = sa.select(sa.func.sum(blocks.c.events)).where(
@@ -136,7 +150,9 @@ class Reader:
 
     def tail_start(self, job_id: int, max_blocks: int, max_events: int) -> int:
         """The position after which the latest blocks that fit both limits lie."""
-        query = sa.select(blocks.c.position, blocks.c.events).where(blocks.c.job_id == job_id)
+        query = sa.select(blocks.c.position, blocks.c.events).where(
+            blocks.c.job_id == job_id, blocks.c.position <= _position_of(job_id)
+        )
         rows = self._connection.execute(
             query.order_by(blocks.c.position.desc()).limit(max_blocks + 1)
         ).all()
@@ -159,3 +175,7 @@ class Reader:
             StoredMetadata(_METADATA_DECODERS[kind].decode(body), stream, offset_us)
             for kind, body, stream, offset_us in self._connection.execute(query)
         ]
+
+
+def _position_of(job_id: int) -> sa.ScalarSelect[int]:
+    return sa.select(jobs.c.position).where(jobs.c.id == job_id).scalar_subquery()

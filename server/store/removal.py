@@ -16,6 +16,7 @@ from rankwatch.server.store.rows import Job
 from rankwatch.server.store.schema import (
     DELETED_NAME,
     TABLES,
+    arrivals,
     blocks,
     deleted_attempts,
     expiries,
@@ -133,6 +134,7 @@ class Remover:
         hide = jobs.update().where(
             jobs.c.id == job.id, jobs.c.name == job.name, jobs.c.position == job.position
         )
+        hide = hide.where(~sa.exists().where(arrivals.c.job_id == job.id))
         hide = hide.values(
             name=DELETED_NAME,
             attempt=jobs.c.id,
@@ -141,6 +143,8 @@ class Remover:
             fencing_token=jobs.c.fencing_token + 1,
         )
         with self._database.borrowing_reserve(), self._changing(job) as connection:
+            # First wait for its writers, so that the next statement sees their arrivals.
+            connection.execute(sa.select(jobs.c.id).where(jobs.c.id == job.id).with_for_update())
             if not connection.execute(hide).rowcount:
                 return False
             unsent = outbox.c.job_id == job.id, outbox.c.due_us.is_not(None)

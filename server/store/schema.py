@@ -27,8 +27,7 @@ jobs = sa.Table(
     sa.Column("started_us", sa.BigInteger, nullable=False),
     sa.Column("first_event_us", sa.BigInteger, nullable=False),
     sa.Column("updated_us", sa.BigInteger, nullable=False),
-    # Counts writes. It rises under this row's lock, so positions become visible in order, and a
-    # reader that follows them misses nothing.
+    # Each write has a position, and all up to this one are visible; see arrivals.py.
     sa.Column("position", sa.BigInteger, nullable=False),
     sa.Column("judged_position", sa.BigInteger, nullable=False),
     sa.Column("settled", sa.Boolean, nullable=False),  # only new data can change the verdict
@@ -108,6 +107,29 @@ blocks = sa.Table(
         "events",
         "position",
     ),
+)
+
+# On PostgreSQL, what each transaction changes of an attempt, until that is added to `jobs`.
+arrivals = sa.Table(
+    "arrivals",
+    TABLES,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("position", sa.BigInteger, primary_key=True),  # its last
+    sa.Column("started_us", sa.BigInteger, nullable=False),
+    sa.Column("first_event_us", sa.BigInteger, nullable=False),
+    sa.Column("updated_us", sa.BigInteger, nullable=False),
+    sa.Column("clock_went_back", sa.Boolean, nullable=False),  # so `updated_us` may fall
+)
+
+# Summaries of one transaction's blocks, until the monitor has read them. PostgreSQL logs none.
+range_summaries = sa.Table(
+    "range_summaries",
+    TABLES,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("position", sa.BigInteger, primary_key=True),  # the range's last
+    sa.Column("after_position", sa.BigInteger, nullable=False),
+    sa.Column("saved_us", sa.BigInteger, nullable=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
 )
 
 findings = sa.Table(

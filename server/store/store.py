@@ -1,13 +1,20 @@
 """The store's transactions. Each method is one, and is safe to call from any thread."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Record, Verdict
 from rankwatch.server.incidents import IncidentLog
-from rankwatch.server.store.attempts import ReceivedBatch, open_attempt, write_batches
+from rankwatch.server.store.arrivals import oldest_unpublished, publish
+from rankwatch.server.store.attempts import (
+    JobName,
+    ReceivedBatch,
+    UnknownStreamsError,
+    open_attempt,
+    write_batches,
+)
 from rankwatch.server.store.database import Database, allow_idling, lock_name
 from rankwatch.server.store.errors import (
     ConflictError,
@@ -17,6 +24,7 @@ from rankwatch.server.store.errors import (
 from rankwatch.server.store.incidents import write_incidents
 from rankwatch.server.store.ingest import AttemptWriter
 from rankwatch.server.store.jobs import Freshness
+from rankwatch.server.store.range_summaries import SummaryOf, delete_summaries, write_summaries
 from rankwatch.server.store.reader import Reader
 from rankwatch.server.store.rows import Job, Steps, ValidBatch, WriteResult
 from rankwatch.server.store.upgrade import upgrade
@@ -66,17 +74,41 @@ class Store:
                 write_incidents(connection, pending)
             log.mark_saved(pending)
 
-    def ingest(self, received: Sequence[ReceivedBatch]) -> list[WriteResult | ConflictError]:
-        """Store batches in their order, each with its time of arrival. On an error none stays."""
-        by_name: dict[tuple[str, str], list[int]] = {}
-        for index, (batch, _) in enumerate(received):
-            by_name.setdefault((batch.origin.job, batch.team), []).append(index)
-        outcomes: dict[int, WriteResult | ConflictError] = {}
-        with self.database.writing() as connection:
-            for named, indices in sorted(by_name.items()):  # all replicas lock in one order
-                own = write_batches(connection, *named, [received[index] for index in indices])
-                outcomes.update(zip(indices, own, strict=True))
-        return [outcomes[index] for index in range(len(received))]
+    def ingest(
+        self, received: Sequence[ReceivedBatch], summary_of: SummaryOf | None = None
+    ) -> list[WriteResult | ConflictError]:
+        """Store batches in their order, each with its time of arrival. On an error none stays.
+
+        An attempt's batches get one unbroken range of positions. What `summary_of` returns for
+        them is committed with them; see range_summaries.py.
+        """
+        locked: set[JobName] = set()
+        outcomes = None
+        while outcomes is None:
+            try:
+                with self.database.writing() as connection:
+                    outcomes = write_batches(connection, received, locked)
+                    if summary_of is not None:
+                        write_summaries(connection, outcomes, summary_of)
+            except UnknownStreamsError as error:
+                locked |= error.names
+        if not self.database.is_sqlite:
+            with suppress(UnavailableError):  # the batches are safe, and the next call shows them
+                publish(self.database)
+        return outcomes
+
+    def publish_arrivals(self) -> dict[int, int]:
+        """Move the attempts' positions over what `ingest` had to leave; see arrivals.py.
+
+        Returns the first position that was waiting, for each attempt that had one.
+        """
+        waiting = {} if self.database.is_sqlite else oldest_unpublished(self.database)
+        if waiting:
+            publish(self.database)
+        return waiting
+
+    def delete_range_summaries(self, job_id: int, until: int) -> None:
+        delete_summaries(self.database, job_id, until)
 
     def save_verdict(
         self,

@@ -6,6 +6,7 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
+from rankwatch.server.store.arrivals import catch_up_tickets
 from rankwatch.server.store.database import Database, lock_name
 from rankwatch.server.store.errors import OpenError
 from rankwatch.server.store.schema import TABLES
@@ -23,6 +24,7 @@ def upgrade(database: Database) -> None:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         current = context.get_current_revision()
         if current == scripts.get_current_head():
+            catch_up_tickets(connection)
             return
         if current is None:
             _refuse_foreign(database, connection)
@@ -33,6 +35,7 @@ def upgrade(database: Database) -> None:
             )
         config.attributes.update(connection=connection, version_table=VERSION_TABLE)
         command.upgrade(config, "head")
+        catch_up_tickets(connection)
 
 
 def _refuse_foreign(database: Database, connection: sa.Connection) -> None:

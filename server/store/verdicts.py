@@ -11,7 +11,7 @@ from rankwatch.server.store.database import upsert
 from rankwatch.server.store.errors import SupersededError
 from rankwatch.server.store.jobs import read_records
 from rankwatch.server.store.rows import Job, Steps, Transition
-from rankwatch.server.store.schema import findings, jobs
+from rankwatch.server.store.schema import arrivals, findings, jobs
 
 _MAX_LINE_CHARS = 4096
 
@@ -34,13 +34,14 @@ def write_verdict(
 ) -> tuple[Job, list[Transition]]:
     """Returns the job as it now is, and the transitions. See `Store.save_verdict`."""
     top = next((record.finding for record in verdict.records if record.open), None)
+    has_read_all = (jobs.c.position == position) & ~sa.exists().where(arrivals.c.job_id == job_id)
     update = jobs.update().values(
         status=verdict.status,
         note=storable(verdict.note, _MAX_LINE_CHARS),
         summary=storable(top.summary, _MAX_LINE_CHARS) if top else None,
         judged_position=position,
         kill_order=to_json(verdict.kill_order) if verdict.kill_order else None,
-        settled=jobs.c.position == position if settle else False,
+        settled=has_read_all if settle else False,
     )
     if fresh_until_us is not None:
         update = update.values(fresh_until_us=fresh_until_us)

@@ -123,7 +123,9 @@ def test_cached_and_stored_events_are_each_shown_once(store, monkeypatch, slice_
         else:
             store_together(store, batches + batches[:1] * (seq == 5), cache=cache)
     assert isinstance(cache.take(1, 0, 3), DecodedEvents)
-    whole, part = shown(store, cache, "j", 0, 4)
+    with store.reading() as reader:
+        fourth = list(reader.blocks(1))[3].position
+    whole, part = shown(store, cache, "j", 0, fourth)
     (from_the_store,) = shown(store, cache, "j", 0)
     assert [each[:2] for each in whole] == [(r, seq) for seq in range(1, 7) for r in range(3)]
     assert (whole, part) == (from_the_store, from_the_store[4:])
