@@ -65,7 +65,7 @@ function cellsOf({ host, suspect, attempts, faults, recent_faults, cleared_us, l
     formatCount(attempts),
     formatCount(faults),
     recent_faults.length ? faultLine(recent_faults[0]) : null,
-    `${formatAge((nowUs() - last_seen_us) / 1e6)} ago`,
+    last_seen_us && `${formatAge((nowUs() - last_seen_us) / 1e6)} ago`,
   ];
 }
 

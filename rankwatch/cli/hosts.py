@@ -50,6 +50,9 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _format(document: Document, args: argparse.Namespace) -> str:
+    if args.clear is not None and document["suspect"]:
+        reasons = " ".join(document["reasons"])
+        return printable(f"{document['host']} stays suspect while a job reports this: {reasons}")
     if args.clear is not None:
         return printable(f"Cleared {document['host']}. Only new faults can make it suspect.")
     if args.suspect:

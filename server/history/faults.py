@@ -1,6 +1,7 @@
 """Finds the findings of an attempt that point at a host, and how likely each is by chance."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 from rankwatch.protocol.names import content_id, parse_ranks, storable
 from rankwatch.protocol.tables import Column
 from rankwatch.server.analysis.findings import Finding, Record
-from rankwatch.server.analysis.hardware import is_hardware_fault
+from rankwatch.server.analysis.hardware import is_hardware_fault, meaning_of
 from rankwatch.server.analysis.known_errors import look_up
+from rankwatch.server.analysis.wording import sentence
 from rankwatch.server.store import Job
 from rankwatch.server.store.summaries import HostFault
 
@@ -22,7 +24,10 @@ _DEATHS_OF_HOSTS = (
     "hit a CUDA error",
     "ended",  # without a word
 )
-_LIMITS_OF_THE_JOB = ("cgroup", "oom")
+_BLAMES_OF_THE_JOB = ("program", "memory", "setup")
+_PORTS = ("infiniband", "ethernet")
+_HOSTS_OF_A_SWITCH = 4  # if the ports of so many fail together, the hosts are not the cause
+_TOGETHER_US = 60_000_000
 _MAX_TEXTS = 3
 _MAX_TEXT_CHARS = 300
 
@@ -69,10 +74,10 @@ class Placement:
 
 def find_host_faults(job: Job, placement: Placement, records: Sequence[Record]) -> list[HostFault]:
     """One for each finding and each host that it blames or has hardware evidence of."""
-    faults = []
+    faults, of_switches = [], _failures_of_switches(records)
     for record in records:
         finding, texts = record.finding, dict[str, list[str]]()
-        for host, text in _hardware_evidence(finding):
+        for host, text in _hardware_evidence(finding, with_ports=record.id not in of_switches):
             texts.setdefault(storable(host, 200), []).append(storable(text, _MAX_TEXT_CHARS))
         # A failing device counts for as long as it fails. Any other fault is over once it began.
         at_us = record.began_us
@@ -104,16 +109,36 @@ def find_host_faults(job: Job, placement: Placement, records: Sequence[Record]) 
     return faults
 
 
-def _hardware_evidence(finding: Finding) -> Iterator[tuple[str, str]]:
+def _failures_of_switches(records: Sequence[Record]) -> set[int]:
+    """The ids of the findings around whose start the ports of many hosts failed."""
+    by_minute = defaultdict[int, set[str]](set)
+    for record in records:
+        entries = record.finding.evidence.get("hardware") or ()
+        hosts = {each["host"] for each in entries if each["source"] in _PORTS}
+        for step in (-1, 0, 1):
+            by_minute[record.began_us // _TOGETHER_US + step] |= hosts
+    return {
+        record.id
+        for record in records
+        if len(by_minute[record.began_us // _TOGETHER_US]) >= _HOSTS_OF_A_SWITCH
+    }
+
+
+def _hardware_evidence(finding: Finding, *, with_ports: bool) -> Iterator[tuple[str, str]]:
     """Hosts and texts: the agent's entries, and CUDA errors that only hardware causes."""
     for entry in finding.evidence.get("hardware") or ():
-        if entry.get("host") and is_hardware_fault(entry):
-            yield entry["host"], entry["text"]
+        if (
+            entry.get("host")
+            and is_hardware_fault(entry)
+            and (with_ports or entry["source"] not in _PORTS)
+        ):
+            # Not the kernel's own line, which names the process. Other teams read this.
+            yield entry["host"], entry.get("summary") or entry["text"]
     for rank in finding.evidence.get("ranks", ()) if finding.kind == "dead_rank" else ():
         message = _error_message(rank)
         known = look_up(message) if "CUDA error: uncorrectable" in message else None
         if known and known.blame == "hardware" and rank.get("host"):
-            yield rank["host"], known.meaning
+            yield rank["host"], sentence(known.meaning)
 
 
 def _blamed_host(finding: Finding, placement: Placement) -> str | None:
@@ -144,8 +169,7 @@ def _is_explained(finding: Finding) -> bool:
 
 def _blames_the_job(entry: dict[str, Any]) -> bool:
     """Whether an entry tells of a program's Xid, or of a limit that the job has hit."""
-    known = look_up(f"Xid {entry['code']}") if entry["source"] == "xid" else None
-    return entry["source"] in _LIMITS_OF_THE_JOB or (known is not None and known.blame == "program")
+    return meaning_of(entry["source"], entry["code"], entry["text"]).blame in _BLAMES_OF_THE_JOB
 
 
 def _error_message(rank: dict[str, Any]) -> str:

@@ -73,7 +73,7 @@ def _judge_hardware(host: HostHistory, now_us: int) -> None:
         for text in fault.hardware
     }
     for text in sorted(latest_us, key=lambda each: -latest_us[each])[:_MAX_HARDWARE_REASONS]:
-        host.suspect(f"Hardware: {text.removesuffix('.')}.", latest_us[text])
+        host.suspect(text, latest_us[text])
 
 
 def _independent(faults: Iterable[Located]) -> list[Located]:

@@ -63,7 +63,7 @@ def test_the_table_says_why(hosts):
     lines = hosts()[1].splitlines()
     at = next(index for index, line in enumerate(lines) if line.startswith("node-1"))
     assert lines[at].split()[:4] == ["node-1", "1", "1", "until"]
-    assert lines[at + 1] == "  Hardware: GPU 3 fell off the bus (Xid 79)."
+    assert lines[at + 1] == "  GPU 3 fell off the bus (Xid 79)."
 
 
 def test_a_server_that_is_down_excludes_nothing_and_says_so(hosts):

@@ -13,7 +13,12 @@ SECOND_US = 1_000_000
 HOUR_US = 3600 * SECOND_US
 DAY_US = 24 * HOUR_US
 NODES = [f"node-{number}" for number in range(8)]
-XID_79 = {"source": "xid", "code": "79", "text": "GPU 3 fell off the bus (Xid 79)", "device": "3"}
+XID_79 = {
+    "source": "xid",
+    "code": 79,
+    "text": "NVRM: Xid 79, pid=7, name=secret",
+    "summary": "GPU 3 fell off the bus (Xid 79).",
+}
 _BOOT_US = 1_500_000_000 * SECOND_US  # the hosts' monotonic clocks count from here
 
 

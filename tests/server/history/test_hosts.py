@@ -49,7 +49,7 @@ def test_hardware_evidence_makes_its_host_suspect_for_a_week(each_api):
     assert list(before) == ["node-1", "node-0", *NODES[2:]]
     bad = before["node-1"]
     assert (bad["attempts"], bad["faults"], bad["suspect"]) == (2, 1, True)
-    assert bad["reasons"] == ["Hardware: GPU 3 fell off the bus (Xid 79)."]
+    assert bad["reasons"] == ["GPU 3 fell off the bus (Xid 79)."]
     assert bad["suspect_until_us"] == job.updated_us + 7 * DAY_US
     assert [(each["job"], each["attempt"], each["finding"]) for each in bad["recent_faults"]] == [
         ("train", 1, 1)
@@ -79,7 +79,8 @@ def test_a_device_that_still_fails_counts_however_long_ago_it_began(api):
         death(5, "exited with status 1"),
         death(5, "killed by SIGTERM"),
         hardware_death("node-1", {"source": "cgroup", "code": "oom_kill", "text": "memory limit"}),
-        hardware_death("node-1", XID_79 | {"code": "31"}),
+        hardware_death("node-1", {"source": "kernel", "code": "oom_kill", "text": "Killed"}),
+        hardware_death("node-1", XID_79 | {"code": 31}),
         finding("mismatch", [5]),
         finding("deadlock", [5]),
         finding("leak", [5], halts=False),
@@ -110,6 +111,14 @@ def test_one_fault_is_listed_and_makes_no_suspect(api, fault):
     assert [(name, each["suspect"]) for name, each in hosts(api).items() if each["faults"]] == [
         ("node-1", False)
     ]
+
+
+@pytest.mark.parametrize(("ports", "expected"), [(2, NODES[:2]), (5, [])])
+def test_ports_that_fail_together_on_many_hosts_make_none_suspect(api, ports, expected):
+    down = {"source": "infiniband", "code": "down", "text": "DOWN", "summary": "mlx5_0 is down."}
+    failing = [finding("hardware", halts=False, hardware=[down | {"host": h}]) for h in NODES]
+    plant(api.store, "train", *failing[:ports])
+    assert suspects(api) == expected
 
 
 def test_an_error_that_only_hardware_causes_is_evidence(api):
