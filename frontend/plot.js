@@ -117,6 +117,7 @@ export function Plot({ label, heightPx, build, inputs, held = false, events = {}
         font: { family, size: 12, color: colourOf("--text") },
       },
       showlegend: false,
+      dragmode: false, // or a finger on a chart could not scroll the page
       ...layout,
     };
     Plotly.react(holder.current, data, themed, CONFIG).then((plot) => {

@@ -1,10 +1,11 @@
-/** Sets of ranks as the API writes them: `0-3,8`, or `0-56:8` for every eighth. */
+/** Sets of ranks as the API writes them: `0-3,8`, or `0-56:8` for every eighth. People may put `rank` first. */
 
 /** Those below `limit`, sorted; null if the text is no such set. @param {string} text @param {number} limit */
 export function parseRanks(text, limit) {
   const ranks = new Set();
   for (const part of text
-    .replaceAll("–", "-")
+    .replace(/^\s*ranks?/i, "")
+    .replace(/\s*[–-]\s*/g, "-")
     .split(/[,\s]+/)
     .filter(Boolean)) {
     const match = /^(\d+)(?:-(\d+)(?::([1-9]\d*))?)?$/.exec(part);

@@ -5,7 +5,7 @@ import { getPart, usePoll } from "../api.js";
 import { formatCount, formatDuration, nameRanks } from "../format.js";
 import { parseRanks } from "../rank_sets.js";
 import { GroupFilter, RanksFilter, useGroups } from "../timeline/filters.js";
-import { Card, code, Empty, html, Progress, rankLink, swatch, Table } from "../ui.js";
+import { Card, ClearFilters, code, Empty, html, Progress, rankLink, swatch, Table } from "../ui.js";
 import { useMemo } from "../vendor/hooks.js";
 import { PHASES } from "./phases.js";
 import { ROWS_SHOWN, Waterfall } from "./waterfall.js";
@@ -43,7 +43,7 @@ function Phases({ phases, worldSize, hostOf }) {
     const { colour, label } = PHASES[one.phase];
     return [
       swatch(colour, label),
-      group && html`<a href=${changedUrl({ group, ranks: null })}>group ${group}</a>`,
+      group && html`<a href=${changedUrl({ group })}>group ${group}</a>`,
       formatCount(one.ranks),
       formatDuration(one.median_ms / 1e3),
       formatDuration(slowest.duration_ms / 1e3),
@@ -96,13 +96,17 @@ export function Connections({ health, query, hostOf }) {
   const errors = connections.filter((one) => one.error).slice(0, MAX_ERRORS);
   const many = new Set(connections.map((one) => one.rank)).size > ROWS_SHOWN;
   const cut = data && data.total > connections.length;
+  const none =
+    ranks || group
+      ? html`<${Empty}>No connection matches. <${ClearFilters} names=${["ranks", "group"]} /><//>`
+      : html`<${Empty}>${health.imported ? "These files hold no times of connecting." : "No rank has reported a time of connecting."}<//>`;
   const tools = html`<${RanksFilter} value=${ranks} worldSize=${worldSize} /><${GroupFilter} groups=${groups} value=${group} />`;
   return html`
     ${!!data?.phases.length && html`<${Phases} phases=${data.phases} ...${{ worldSize, hostOf }} />`}
     <${Card} title="Waterfall" note=${many && "Troubled ranks first, then the slowest"} tools=${tools}>
       <${Progress} ...${{ data, failure }} what="the connections" />
       ${errors.map((one) => html`<p class="notice bad">${rankLink(one.rank)}: ${code(one.error)}</p>`)}
-      ${waterfall ?? (data && html`<${Empty}>No connection ${ranks || group ? "matches" : "has been timed"}.<//>`)}
+      ${waterfall ?? (data && none)}
       <div class="legend">
         ${Object.values(PHASES).map((look) => seen.has(look) && swatch(look.colour, look.label))}
         ${connections.some((one) => one.state !== "completed") && html`<span><i class="swatch hatched" />unfinished or failed</span>`}

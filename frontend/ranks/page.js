@@ -48,14 +48,14 @@ function Process({ detail }) {
   return html`<${Fields} pairs=${pairs} />`;
 }
 
-/** @param {{detail: RankDetail}} props */
-function StackCard({ detail: { stack, error, state } }) {
+/** @param {{detail: RankDetail, imported: boolean}} props */
+function StackCard({ detail: { stack, error, state }, imported }) {
   const age =
     stack && `${formatMoment(stack.taken_us)}${stack.current ? "" : "; it has moved on since"}`;
   return html`<${Card} title="Stack" note=${stack && `${stackCaption(stack.source)} at ${age}`}>
     ${error && html`<${Exception} error=${error} />`}
     ${stack && html`<div class=${state === "culprit" ? "bad" : ""}><${Threads} ...${stack} /></div>`}
-    ${!stack && !error && html`<${Empty}>No stack has been taken. That happens when a rank stands still.<//>`}
+    ${!stack && !error && html`<${Empty}>${imported ? "These files hold no stack of this rank." : "None is stored. A stack is taken only while a rank stands still."}<//>`}
   <//>`;
 }
 
@@ -131,10 +131,10 @@ export function RankPage({ health, rank }) {
   const neighbour = (by) => rankUrl((rank + by + health.world_size) % health.world_size);
   useKeys({ "[": () => go(neighbour(-1)), "]": () => go(neighbour(1)) });
   const unheard = failure?.status === 404;
-  const why =
-    rank < health.world_size
-      ? "Nothing has been heard from this rank."
-      : "This job has no such rank.";
+  const { imported, world_size } = health;
+  const nothing = imported ? "These files say nothing of this rank." : "Nothing has been heard from this rank.";
+  const why = rank < world_size ? nothing : `This job has only ranks 0 to ${world_size - 1}.`;
+  const noneOpen = imported ? "These files show none." : "None at its last report.";
   return html`
     <section class="card rank" aria-label="Rank ${rank}">
       <header>
@@ -151,8 +151,8 @@ export function RankPage({ health, rank }) {
     </section>
     ${
       detail &&
-      html`<${Operations} title="Open operations" events=${detail.open} untilUs=${detail.reported_us} none="None: it is in no collective, send or receive." />
-        <div class="halves"><${StackCard} detail=${detail} /><${Held} detail=${detail} /></div>
+      html`<${Operations} title="Open operations" events=${detail.open} untilUs=${detail.reported_us} none=${noneOpen} />
+        <div class="halves"><${StackCard} ...${{ detail, imported }} /><${Held} detail=${detail} /></div>
         <div class="halves"><${Groups} groups=${detail.groups} /><${Environment} detail=${detail} /></div>
         <${Operations} title="Latest operations" events=${detail.recent} untilUs=${null} none="None is stored." />`
     }

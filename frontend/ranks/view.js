@@ -2,11 +2,11 @@
 
 import { change, wholeNumber } from "../address.js";
 import { formatCount, plural } from "../format.js";
-import { parseRanks } from "../rank_sets.js";
-import { Card, Choice, Empty, html, rankLink, Search, Table } from "../ui.js";
+import { Card, Choice, ClearFilters, Empty, html, rankLink, Search, Table } from "../ui.js";
 import { useMemo } from "../vendor/hooks.js";
 import { RankGrid } from "./grid.js";
 import { RankPage } from "./page.js";
+import { searchMatcher } from "./search.js";
 import { nameActivity, nameHost, rowsOf, stateMark, STATES } from "./states.js";
 
 /** @import { ViewProps } from "../job/page.js" */
@@ -14,13 +14,10 @@ import { nameActivity, nameHost, rowsOf, stateMark, STATES } from "./states.js";
 
 const URGENCY = Object.keys(STATES);
 
-/** Numbers are ranks; other text is part of a host's name. @param {string} search @param {string} state @param {number} worldSize @returns {import("./grid.js").Matcher} */
+/** @param {string} search @param {string} state @param {number} worldSize @returns {import("./grid.js").Matcher} */
 function matcher(search, state, worldSize) {
-  const ranks = search && parseRanks(search, worldSize);
-  const [wanted, text] = [new Set(ranks || []), search.toLowerCase()];
-  return (host, at) =>
-    (!state || host.states[at] === state) &&
-    (ranks ? wanted.has(host.ranks[at]) : nameHost(host.host).toLowerCase().includes(text));
+  const matches = searchMatcher(search, worldSize);
+  return (host, at) => (!state || host.states[at] === state) && matches(host, at);
 }
 
 /** @param {RankRow} row */
@@ -55,7 +52,7 @@ function RankList(props) {
     <${RankGrid} ...${props} matches=${matches} />
     <${Card} title="All ranks" note=${hosts && `${plural(rows.length, "rank")}, trouble first`} tools=${tools}>
       ${rows.length > 0 && html`<${Table} label="Ranks" ...${{ headings, rows, cells }} limit=${32} />`}
-      ${hosts && rows.length === 0 && html`<${Empty}>No rank matches.<//>`}
+      ${hosts && rows.length === 0 && html`<${Empty}>No rank matches. Search for ranks up to ${health.world_size - 1}, a host or a state. <${ClearFilters} names=${["search", "state"]} /><//>`}
     <//>
   `;
 }

@@ -25,16 +25,16 @@ export function Bar({ job, locked }) {
   const themeLabel = dark ? "Light theme" : "Dark theme";
   return html`<header class="bar">
     <nav aria-label="Site">
-      <a class="brand" href=${ROOT}><img src=${urlOf("static/icon.svg")} alt="" />rankwatch</a>
+      <a class="brand" href=${ROOT}><img src=${urlOf("static/icon.svg")} alt="" /><span class="worded">rankwatch</span></a>
       <a href=${ROOT}>Jobs</a>
       ${job !== null && html`${icon("right")}<span class="crumb clipped">${job}</span>`}
       <div class="tools">
         ${
           !locked &&
           html`<span class="liveness ${lostUs ? "bad" : "good"}">${lostUs ? "Offline" : "Live"}</span>
-            <button class="quiet" onClick=${openImport}>${icon("upload")}Import</button>`
+            <button class="quiet" onClick=${openImport}>${icon("upload")}<span class="worded">Import</span></button>`
         }
-        <a class="button quiet" href=${urlOf("docs")} target="_blank">API</a>
+        <a class="button quiet wide-only" href=${urlOf("docs")} target="_blank">API</a>
         <button class="quiet" aria-label=${themeLabel} title=${themeLabel} onClick=${switchTheme}>
           ${icon(dark ? "sun" : "moon")}
         </button>

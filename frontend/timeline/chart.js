@@ -3,52 +3,41 @@
 import { address, change } from "../address.js";
 import { useKeys } from "../keys.js";
 import { Plot } from "../plot.js";
-import { writeRanks } from "../rank_sets.js";
 import { html } from "../ui.js";
 import { useLayoutEffect, useRef, useState } from "../vendor/hooks.js";
 import { buildFigure, MAX_ROOMY_RANKS } from "./figure.js";
 import { placeAt } from "./scene.js";
 import { selecting } from "./selection.js";
 import { spanUnder, Tooltip } from "./tooltip.js";
+import { useTouch } from "./touch.js";
+import {
+  GRADUALLY,
+  narrowedAround,
+  narrowedTo,
+  resetZoom,
+  scaled,
+  shifted,
+  unzoomed,
+  zoomTo,
+} from "./zoom.js";
 
-/** @import { Stretch } from "../plot.js" */
 /** @import { Scene } from "./scene.js" */
 /** @import { Point } from "./tooltip.js" */
 
-const MIN_STRETCH_US = 20;
-const MAX_STRETCH_US = 400 * 864e8;
 const CLICK_PX = 4;
 const WHEEL_PAUSE_MS = 90;
+/** A finger is less exact than a pointer, so a tap also looks this far to its sides. */
+const TAP_OFFSETS_PX = [0, -8, 8, -16, 16];
+/** @type {Record<string, [number, "row" | "column"]>} */
+const ARROWS = {
+  ArrowLeft: [-1, "row"],
+  ArrowRight: [1, "row"],
+  ArrowUp: [-1, "column"],
+  ArrowDown: [1, "column"],
+};
 
-const UNZOOMED = { from: null, to: null, last: null, ranks: null };
-
-export const resetZoom = () => change(UNZOOMED);
-
-/** @param {Stretch} stretch */
-function zoomTo({ startUs, endUs }) {
-  const from = Math.max(0, Math.round(startUs));
-  return {
-    from,
-    to: from + Math.round(Math.min(MAX_STRETCH_US, Math.max(endUs - startUs, MIN_STRETCH_US))),
-  };
-}
-
-/** @param {Stretch} stretch @param {number} factor @param {number} [pivotUs] what stays in place */
-export function scaled({ startUs, endUs }, factor, pivotUs = (startUs + endUs) / 2) {
-  return zoomTo({
-    startUs: pivotUs - (pivotUs - startUs) * factor,
-    endUs: pivotUs + (endUs - pivotUs) * factor,
-  });
-}
-
-/** The ranks near a row, few enough to be told apart. @param {number[]} ranks @param {number} row */
-export function ranksAround(ranks, row) {
-  const first = Math.max(0, Math.min(ranks.length - 16, Math.round(row / 8) * 8 - 8));
-  return writeRanks(ranks.slice(first, first + 16));
-}
-
-/** @param {{scene: Scene, originUs: number}} props */
-export function Chart({ scene, originUs }) {
+/** @param {{scene: Scene, originUs: number, step: ReturnType<typeof import("./stepping.js").useStepping>["step"]}} props */
+export function Chart({ scene, originUs, step }) {
   const { stretch, ranks, rowCount } = scene;
   const [point, setPoint] = useState(/** @type {Point | null} */ (null));
   const [pressed, setPressed] = useState(/** @type {MouseEvent | null} */ (null));
@@ -71,9 +60,23 @@ export function Chart({ scene, originUs }) {
     if (atUs < stretch.startUs || row < -0.5 || row > rowCount - 0.5) return;
     const span = spanUnder(scene, at);
     if (span || !scene.heat) return change({ call: span && selecting(span) });
-    const fewer = rowCount > MAX_ROOMY_RANKS && { ranks: ranksAround(ranks, row) };
+    const fewer = rowCount > MAX_ROOMY_RANKS && narrowedAround(ranks, row);
     change({ ...scaled(stretch, 1 / 8, atUs), ...fewer });
   }
+
+  /** What cannot be selected shows its tooltip instead. @param {PointerEvent} event */
+  function tap(event) {
+    const exact = pointOf(event);
+    const near = TAP_OFFSETS_PX.map((px) => ({ ...exact, xPx: exact.xPx + px }));
+    const call = near.find((at) => {
+      const span = spanUnder(scene, at);
+      return span && selecting(span);
+    });
+    const isOnHeat = scene.heat && placeAt(scene, exact).row >= -0.5;
+    setPoint(call || isOnHeat ? null : exact);
+    if (call || isOnHeat) click(call ?? exact);
+  }
+  const touch = useTouch(stretch, tap);
 
   useLayoutEffect(() => {
     if (!pressed) return;
@@ -103,7 +106,7 @@ export function Chart({ scene, originUs }) {
     const [bottom, top] = [moved["yaxis.range[0]"] ?? rowCount, moved["yaxis.range[1]"] ?? -1];
     const chosen = ranks.slice(Math.max(0, Math.round(top)), Math.max(1, Math.round(bottom) + 1));
     const narrowed = bottom - top < rowCount && chosen.length > 0; // and not merely panned
-    change({ ...zoomTo({ startUs, endUs }), ...(narrowed && { ranks: writeRanks(chosen) }) });
+    change({ ...zoomTo({ startUs, endUs }), ...(narrowed && narrowedTo(chosen)) });
     setDrags(drags + 1); // Plotly has moved the axes, even if the address stays the same
   }
 
@@ -114,7 +117,7 @@ export function Chart({ scene, originUs }) {
     if (event.detail === 1) callBeforeClick.current = address.value.query.get("call");
     // Plotly's own double click is timed in script, and so is missed while the page draws.
     // What its first click selected is taken back.
-    if (event.detail === 2) change({ ...UNZOOMED, call: callBeforeClick.current });
+    if (event.detail === 2) change({ ...unzoomed(), call: callBeforeClick.current });
   }
 
   /** Ctrl and the wheel, or a pinch. The bare wheel scrolls the page. @param {WheelEvent} event */
@@ -124,30 +127,43 @@ export function Chart({ scene, originUs }) {
     const { atUs } = placeAt(scene, pointOf(event));
     wheel.current.factor *= Math.exp(Math.max(-40, Math.min(40, event.deltaY)) / 100);
     wheel.current.timer ||= setTimeout(() => {
-      change(scaled(stretch, wheel.current.factor, atUs), { replace: true });
+      change(scaled(stretch, wheel.current.factor, atUs), GRADUALLY);
       wheel.current = { factor: 1, timer: 0 };
     }, WHEEL_PAUSE_MS);
   }
 
-  const pivotUs = point ? placeAt(scene, point).atUs : undefined;
+  const selectedUs = scene.selection?.near_us ?? -1;
+  const isSelectedInSight = selectedUs >= stretch.startUs && selectedUs <= stretch.endUs;
+  const pivotUs = point ? placeAt(scene, point).atUs : isSelectedInSight ? selectedUs : undefined;
   /** @param {number} share of the window */
-  function pan(share) {
-    const byUs = share * (stretch.endUs - stretch.startUs);
-    change(zoomTo({ startUs: stretch.startUs + byUs, endUs: stretch.endUs + byUs }), {
-      replace: true,
-    });
-  }
+  const pan = (share) => change(shifted(stretch, share * (stretch.endUs - stretch.startUs)), GRADUALLY);
   useKeys({
-    w: () => change(scaled(stretch, 0.5, pivotUs), { replace: true }),
-    s: () => change(scaled(stretch, 2, pivotUs), { replace: true }),
+    w: () => change(scaled(stretch, 0.5, pivotUs), GRADUALLY),
+    s: () => change(scaled(stretch, 2, pivotUs), GRADUALLY),
     a: () => pan(-0.25),
     d: () => pan(0.25),
     0: resetZoom,
   });
 
-  return html`<div class="chart" ref=${holder} onMouseDownCapture=${press} onWheel=${turn}
-    onPointerMove=${(/** @type {PointerEvent} */ event) => setPoint(pointOf(event))}
-    onPointerLeave=${() => setPoint(null)}>
+  /** @param {KeyboardEvent} event */
+  function type(event) {
+    const isStart = event.key === "Enter" && !scene.selection;
+    const arrow = isStart ? ARROWS.ArrowRight : ARROWS[event.key];
+    if (!arrow || event.altKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    step(...arrow);
+  }
+
+  /** @param {PointerEvent} event */
+  function hover(event) {
+    const isMove = event.type === "pointermove";
+    if (event.pointerType !== "touch") setPoint(isMove ? pointOf(event) : null);
+    else if (isMove) setPoint(null);
+  }
+
+  return html`<div class="chart" ref=${holder} tabindex="0" role="group"
+    aria-label="The chart. Enter or the arrow keys select a collective" onKeyDown=${type}
+    onMouseDownCapture=${press} onWheel=${turn} onPointerMove=${hover} onPointerLeave=${hover} ...${touch}>
     <${Plot} label="Timeline" heightPx=${scene.heightPx} inputs=${[scene, drags]} held=${pressed !== null}
       build=${(/** @type {number} */ widthPx) => buildFigure(scene, originUs, widthPx)}
       events=${{ plotly_relayout: dragged }} />

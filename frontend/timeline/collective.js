@@ -118,8 +118,11 @@ function Members({ collective, worldSize }) {
   `;
 }
 
-/** @param {{health: Health, selection: import("./selection.js").Selection}} props */
-export function CollectiveCard({ health, selection }) {
+/**
+ * @param {{health: Health, selection: import("./selection.js").Selection}
+ *   & ReturnType<typeof import("./stepping.js").useStepping>} props
+ */
+export function CollectiveCard({ health, selection, step, obstacle }) {
   const { op, seq, group, rank, peer, near_us } = selection;
   const wanted = {
     group,
@@ -143,18 +146,11 @@ export function CollectiveCard({ health, selection }) {
   );
 
   const close = () => change({ call: null });
-  /** @param {number} by */
-  function step(by) {
-    const nearUs = data?.members.find((one) => one.rank === rank)?.finished_us ?? near_us;
-    change(
-      { call: writeSelection({ ...selection, seq: Math.max(1, seq + by), near_us: nearUs }) },
-      { replace: true },
-    );
-  }
-  useKeys({ Escape: close, ",": () => step(-1), ".": () => step(1) });
+  useKeys({ Escape: close });
   const tools = html`
-    <button class="quiet" aria-label="Previous collective" onClick=${() => step(-1)}>${icon("left")}</button>
-    <button class="quiet" aria-label="Next collective" onClick=${() => step(1)}>${icon("right")}</button>
+    <strong role="status">${obstacle}</strong>
+    <button class="quiet" aria-label="Previous collective" onClick=${() => step(-1, "group")}>${icon("left")}</button>
+    <button class="quiet" aria-label="Next collective" onClick=${() => step(1, "group")}>${icon("right")}</button>
     <button class="quiet" aria-label="Clear the selection" onClick=${close}>${icon("close")}</button>
   `;
   const title = `${nameCall(data && !missing ? data : selection)} of group ${group}`;

@@ -114,6 +114,7 @@ export function buildFigure(scene, originUs, widthPx) {
     layout: {
       margin: { ...MARGIN, autoexpand: false },
       hovermode: false,
+      dragmode: "zoom",
       xaxis: axis({
         ...timeTicks(stretch, originUs, widthPx - MARGIN.l),
         fixedrange: false,

@@ -6,6 +6,7 @@ import { plural } from "../format.js";
 import { parseRanks, writeRanks } from "../rank_sets.js";
 import { Choice, html } from "../ui.js";
 import { useLayoutEffect, useRef } from "../vendor/hooks.js";
+import { typedRanks } from "./zoom.js";
 
 /** @import { GroupInfo, Health } from "../types.js" */
 
@@ -22,7 +23,7 @@ export function GroupFilter({ groups, value, all = "All groups" }) {
     return [group, `Group ${group} (${purpose}${plural(size, "rank")})`];
   });
   /** @param {string} group */
-  const choose = (group) => change({ group, ranks: null });
+  const choose = (group) => change({ group, ranks: typedRanks() });
   return html`<${Choice} label="Group" choices=${[...new Map(/** @type {[string, string][]} */ (choices))]} ...${{ all, value }} onChoose=${choose} />`;
 }
 
@@ -45,5 +46,5 @@ export function RanksFilter({ value, worldSize }) {
     else field.reportValidity();
   }
   return html`<input ref=${input} class=${value && "set"} aria-label="Ranks" size="13"
-    placeholder="Ranks: 0-3,8" spellcheck=${false} onChange=${choose} />`;
+    placeholder="Ranks: 0-3,8" spellcheck=${false} autocapitalize="off" onChange=${choose} />`;
 }

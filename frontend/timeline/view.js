@@ -4,18 +4,22 @@ import { change } from "../address.js";
 import { usePoll } from "../api.js";
 import { formatClock, formatDuration, formatMoment, formatShare } from "../format.js";
 import { icon } from "../icons.js";
+import { useKeys } from "../keys.js";
 import { periodOf, PeriodPicker } from "../period.js";
-import { Card, Choice, hasEnded, html, Progress, Segments } from "../ui.js";
+import { Card, Choice, ClearFilters, hasEnded, html, Progress, Segments } from "../ui.js";
 import { useMemo, useRef } from "../vendor/hooks.js";
-import { Chart, ranksAround, resetZoom, scaled } from "./chart.js";
+import { Chart } from "./chart.js";
 import { CollectiveCard } from "./collective.js";
+import { whyEmpty } from "./empty.js";
 import { MAX_ROOMY_RANKS } from "./figure.js";
 import { GroupFilter, RanksFilter, useGroups } from "./filters.js";
 import { culpritRows } from "./labels.js";
 import { sceneOf } from "./scene.js";
 import { selectionOf } from "./selection.js";
 import { OPERATIONS } from "./spans.js";
+import { useStepping } from "./stepping.js";
 import { loadTimeline } from "./window.js";
+import { narrowedAround, resetZoom, scaled, typedRanks } from "./zoom.js";
 
 /** @import { Scene } from "./scene.js" */
 /** @import { Loaded } from "./window.js" */
@@ -34,15 +38,15 @@ const MEASURES = [
 /** What the page shows above and below the rows, when the timeline has a view to itself. */
 const SURROUNDINGS_PX = 345;
 
-/** @param {{scene: Scene, measure: string}} props */
-function Legend({ scene, measure }) {
+/** @param {{scene: Scene, measure: string, emptiness: string | null}} props */
+function Legend({ scene, measure, emptiness }) {
   const { heat, pieces, timeline, stretch } = scene;
   const expiredUs = timeline.expired_us ?? 0;
   return html`<div class="legend">
     ${
       heat &&
       html`<${Segments} label="Colour by" choices=${MEASURES} value=${measure}
-          onChoose=${(/** @type {string} */ key) => change({ heat: key }, { replace: true })} />
+          onChoose=${(/** @type {string} */ key) => change({ heat: key }, { series: "heat" })} />
         <span>0% <i class="scale ${heat.tint}" /> ${formatShare(heat.ceiling)} of the time</span>`
     }
     ${pieces.map(
@@ -58,10 +62,11 @@ function Legend({ scene, measure }) {
         return html`<span><i class="swatch" data-hatch=${hatch} style=${style} />${label}</span>`;
       },
     )}
-    ${!heat && pieces.length === 0 && html`<strong>No operations in this window.</strong>`}
+    ${emptiness && html`<strong>${emptiness}</strong>`}
     ${timeline.truncated && html`<strong>Too many to draw: some operations are left out.</strong>`}
     ${expiredUs > stretch.startUs && html`<strong>Single operations before ${formatMoment(expiredUs)} have expired.</strong>`}
-    <span class="last">
+    <span class="last touch-only">${heat ? "Tap to zoom in" : "Tap an operation to see all its members"} · Swipe to pan · Pinch to zoom</span>
+    <span class="last mouse-only">
       ${heat ? "Click or drag to zoom in to single operations" : "Click an operation to see all its members · Drag to zoom"}
       ${" "}· Double-click to go back
     </span>
@@ -88,9 +93,11 @@ export function Timeline({ health, query }) {
   const previous = useRef(/** @type {Loaded | null} */ (null));
   const settled = hasEnded(health) || health.status === "hung";
   const heavy = previous.current?.timeline.heatmap;
+  const filters = { ranks, group, op };
+  const wanted = JSON.stringify([period, filters]);
   const { data: loaded, failure } = usePoll(
-    () => loadTimeline(health, period, { ranks, group, op }, previous.current),
-    [JSON.stringify(period), ranks, group, op, health.status],
+    async () => ({ ...(await loadTimeline(health, period, filters, previous.current)), wanted }),
+    [wanted, health.status],
     { everyMs: hasEnded(health) ? 10_000 : heavy ? (settled ? 5000 : 2000) : 1000 },
   );
   previous.current = loaded;
@@ -114,6 +121,12 @@ export function Timeline({ health, query }) {
     ],
   );
 
+  // Until the answer to a new window or filter has come, nothing is known about it.
+  const isBlank = scene && loaded?.wanted === wanted && !scene.heat && scene.pieces.length === 0;
+  const emptiness = isBlank ? whyEmpty(health, loaded, scene.ranks) : null;
+  const { step, obstacle } = useStepping(health, scene);
+  useKeys({ ",": () => step(-1, "group"), ".": () => step(1, "group") });
+
   const [culpritRow] = scene && scene.rowCount > MAX_ROOMY_RANKS ? culpritRows(scene).keys() : [];
   /** @param {string} label @param {"plus" | "minus"} sign @param {number} factor */
   const zoomButton = (label, sign, factor) =>
@@ -121,13 +134,14 @@ export function Timeline({ health, query }) {
       ${icon(sign)}
     </button>`;
   const tools = html`
-    ${(zoom || ranks) && html`<button key="reset" class="primary" onClick=${resetZoom}>${hasEnded(health) ? "Reset zoom" : "Back to live"}</button>`}
+    ${(zoom || query.has("unzoomed")) && html`<button key="reset" class="primary" onClick=${resetZoom}>${hasEnded(health) ? "Reset zoom" : "Back to live"}</button>`}
     ${
       scene &&
       culpritRow !== undefined &&
-      html`<button key="culprit" onClick=${() => change({ ranks: ranksAround(scene.ranks, culpritRow) })}>Zoom to rank ${scene.ranks[culpritRow]}</button>`
+      html`<button key="culprit" onClick=${() => change(narrowedAround(scene.ranks, culpritRow))}>Zoom to rank ${scene.ranks[culpritRow]}</button>`
     }
-    <${RanksFilter} value=${ranks} worldSize=${health.world_size} />
+    ${(typedRanks() || group || op) && html`<${ClearFilters} key="clear" names=${["ranks", "group", "op"]} />`}
+    <${RanksFilter} key="ranks" value=${ranks} worldSize=${health.world_size} />
     <${GroupFilter} groups=${groups} value=${group} />
     <${Choice} label="Operation" all="All operations" value=${op} choices=${OPERATIONS.map((name) => [name, name])}
       onChoose=${(/** @type {string} */ name) => change({ op: name })} />
@@ -138,8 +152,8 @@ export function Timeline({ health, query }) {
   return html`
     <${Card} title="Timeline" note=${note} tools=${tools}>
       <${Progress} data=${loaded} failure=${failure} what="the timeline" />
-      ${scene && html`<${Chart} scene=${scene} originUs=${health.started_us} /><${Legend} ...${{ scene, measure }} />`}
+      ${scene && html`<${Chart} ...${{ scene, step }} originUs=${health.started_us} /><${Legend} ...${{ scene, measure, emptiness }} />`}
     <//>
-    ${selection && html`<${CollectiveCard} ...${{ health, selection }} />`}
+    ${selection && html`<${CollectiveCard} ...${{ health, selection, step, obstacle }} />`}
   `;
 }

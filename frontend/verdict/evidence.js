@@ -9,7 +9,7 @@ import {
   plural,
   spaced,
 } from "../format.js";
-import { code, Fields, html, meter, rankLink, Table } from "../ui.js";
+import { code, Fields, html, meter, rankLink, Table, wrappable } from "../ui.js";
 import { useMemo } from "../vendor/hooks.js";
 import { compareCalls } from "./calls.js";
 import { WaitPicture } from "./picture.js";
@@ -69,7 +69,7 @@ function callsPanel(calls, culprits) {
       ? html`<strong class="unbroken">${name} ≠</strong>`
       : html`<span class="muted">${name}</span>`,
     ...values.map((value, at) =>
-      differ ? html`<mark class=${guilty[at] ? "bad" : "good"}>${value}</mark>` : value,
+      differ ? html`<mark class=${guilty[at] ? "bad" : "good"}>${wrappable(value)}</mark>` : wrappable(value),
     ),
   ];
   const headings = ["", ...calls.map((call) => nameRanks(call.ranks))];

@@ -8,7 +8,7 @@ import {
   plural,
   spaced,
 } from "../format.js";
-import { CopyButton, hasEnded, html, rankLink } from "../ui.js";
+import { CopyButton, hasEnded, html, rankLink, wrappable } from "../ui.js";
 import { answersOf, toneOf } from "./answers.js";
 import { Evidence } from "./evidence.js";
 import { reportOf } from "./report.js";
@@ -40,7 +40,7 @@ export function Answers({ finding, hostOf }) {
     ${culprits.length === 1 && answer("Culprit", rankLink(culprits[0]), !runsOn && only?.state)}
     ${culprits.length > 1 && answer("Culprits", several, culprits.length > 4 && formatRanks(culprits))}
     ${hosts.length > 0 && answer("Host", hosts[0], only?.pid ? `pid ${only.pid}` : others(hosts))}
-    ${line && answer("Line", line, [within, others(sites)].filter(Boolean).join(", "))}
+    ${line && answer("Line", wrappable(line), [within, others(sites)].filter(Boolean).join(", "))}
     <div class="advice">
       <dt>What to do</dt>
       <dd>${finding.advice}</dd>

@@ -55,8 +55,14 @@ def run_job(
     server: str | None,
     job: str = "",
     environment: Mapping[str, str] | None = None,
+    *,
+    reports_end: bool = False,
 ) -> Iterator[RunningJob]:
-    """Start the job under `rankwatch run`, or unwatched if there is no server."""
+    """Start the job under `rankwatch run`, or unwatched if there is no server.
+
+    With `reports_end`, its agents get time to report that it was ended. A server that outlives
+    the demo would otherwise list it as hung.
+    """
     command = [sys.executable, str(scenario.script), scenario.function, str(scenario.world_size)]
     if server is not None:
         watcher = ["-m", "rankwatch", "run", "--server", server, "--job", job or scenario.name]
@@ -79,10 +85,18 @@ def run_job(
             yield RunningJob(process, log)
         finally:
             _wait_or_kill(process)
-            deadline_s = time.monotonic() + _AGENT_LIMIT_S
-            while agents_under(folder) and time.monotonic() < deadline_s:
-                signal_agents(folder, signal.SIGKILL)  # they would linger to report this end
-                time.sleep(0.02)
+            if reports_end:
+                _await_agents(folder, None)
+            _await_agents(folder, signal.SIGKILL)  # they would linger to report this end
+
+
+def _await_agents(folder: Path, number: int | None) -> None:
+    """Wait a while for the agents to end, sending them a signal if one is given."""
+    deadline_s = time.monotonic() + _AGENT_LIMIT_S
+    while agents_under(folder) and time.monotonic() < deadline_s:
+        if number is not None:
+            signal_agents(folder, number)
+        time.sleep(0.02)
 
 
 def _wait_or_kill(process: subprocess.Popen[bytes]) -> None:

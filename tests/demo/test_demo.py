@@ -13,6 +13,7 @@ import psutil
 
 from rankwatch.demo.catalog import SCENARIOS
 from rankwatch.demo.processes import run_server
+from tests.support.server import ServerProcess
 
 DEMO = [sys.executable, "-m", "rankwatch", "demo"]
 
@@ -63,6 +64,23 @@ def test_the_dashboard_stays_until_ctrl_c_and_then_nothing_is_left(tmp_path):
         _, errors = demo.communicate(timeout=60)
     assert (demo.returncode, errors) == (0, "")
     assert leftovers(tmp_path) == []
+
+
+def test_with_a_server_the_job_appears_there_and_is_not_left_hung(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    with ServerProcess(tmp_path, "--token", "secret") as server:  # a hang takes it a minute
+        refused = run("--server", server.url)
+        assert (refused.returncode, refused.stdout) == (2, "")
+        assert "needs a token" in refused.stderr
+
+        environment = {**os.environ, "TMPDIR": str(scratch), "RANKWATCH_TOKEN": "secret"}
+        result = run("forked-lock", "--exit", "--server", server.url, env=environment)
+        assert (result.returncode, result.stderr) == (0, "")
+        (job,) = server.get("/api/v1/jobs")["jobs"]
+        assert (job["job"][:17], job["kind"]) == ("demo-forked-lock-", "stall")
+        assert f"link: {server.url}/jobs/{job['job']}?attempt=1&finding=1" in result.stdout
+        server.wait_for_health(job["job"], lambda health: health["status"] == "failed", 20)
+    assert leftovers(scratch) == []
 
 
 def test_a_port_in_use_is_passed_over():
