@@ -56,7 +56,8 @@ export const axis = (own) => ({
  * @param {Stretch} stretch @param {number} originUs @param {number} widthPx
  */
 export function timeTicks({ startUs, endUs }, originUs, widthPx) {
-  const leastUs = Math.max(1, (120 * (endUs - startUs)) / Math.max(120, widthPx));
+  const gapPx = Math.min(120, Math.max(widthPx / 4, endUs - startUs < 1e4 ? 110 : 76));
+  const leastUs = Math.max(1, (gapPx * (endUs - startUs)) / Math.max(gapPx, widthPx));
   const decade = 10 ** Math.floor(Math.log10(leastUs));
   const stepsUs =
     leastUs < 1e6 ? [1, 2, 5, 10].map((n) => n * decade) : TICK_STEPS_S.map((s) => s * 1e6);

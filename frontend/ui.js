@@ -131,7 +131,7 @@ export function Fields({ pairs, layout = "row" }) {
 
 /** Lets a long path or name wrap after a separator, and not inside a word. @param {string} text */
 export const wrappable = (text) =>
-  text.length < 24 ? text : text.split(/(?<=[/_,=])/).flatMap((part) => [part, h("wbr", null)]);
+  text.length < 20 ? text : text.split(/(?<=[/_,=])/).flatMap((part) => [part, h("wbr", null)]);
 
 /** @param {string | null | undefined} text */
 export const code = (text) => (text ? html`<code>${wrappable(text)}</code>` : null);

@@ -11,7 +11,8 @@ import { PHASES } from "./phases.js";
 
 export const ROWS_SHOWN = 24;
 const MAX_BARS_A_ROW = 200;
-const LABELLED_SHARE = 0.05;
+/** A narrower bar has no label. The style sheet hides those that still do not fit. */
+const LABELLED_SHARE = 0.02;
 /** @type {Record<string, string>} */
 const TROUBLES = { failed: "failed", started: "unfinished", unknown: "never finished" };
 
@@ -44,6 +45,8 @@ function describe({ phase, group, state, started_us, duration_ms, error }) {
 /** @param {{connections: Connection[], absent: number[], last: number[], hostOf: (rank: number) => string | null}} props */
 export function Waterfall({ connections, absent, last, hostOf }) {
   const [limit, setLimit] = useState(ROWS_SHOWN);
+  // A finger cannot hover, so a tap on a bar writes its description below the row.
+  const [chosen, setChosen] = useState({ rank: -1, text: "" });
   const rows = rowsOf(connections, absent);
   const slowest = rows.reduce((most, row) => (row.totalMs > most.totalMs ? row : most));
   /** @param {Row} row */
@@ -56,9 +59,10 @@ export function Waterfall({ connections, absent, last, hostOf }) {
   /** @param {Connection} one */
   function bar(one) {
     const width = one.duration_ms * 1e3 * perUs;
-    const named = width > 2.2 * LABELLED_SHARE && one.group !== null && `group ${one.group} · `;
+    const named = one.group !== null && html`<span>group ${one.group} · </span>`;
     const style = `left:${percent(shareAt(one.started_us))}; width:${percent(width)}; --phase:var(${PHASES[one.phase].colour})`;
-    return html`<i class=${one.state === "completed" ? "" : "hatched"} data-phase=${one.phase} style=${style} title=${describe(one)}>
+    return html`<i class=${one.state === "completed" ? "" : "hatched"} data-phase=${one.phase} style=${style} title=${describe(one)}
+      onClick=${() => setChosen({ rank: one.rank, text: describe(one) })}>
       ${width > LABELLED_SHARE && html`<span>${named}${formatDuration(one.duration_ms / 1e3)}</span>`}
     </i>`;
   }
@@ -80,6 +84,7 @@ export function Waterfall({ connections, absent, last, hostOf }) {
       <span>
         ${trouble ? html`<span class="tag bad">${trouble}</span>` : remark && html`<span class="tag warn">${remark}</span>`}
       </span>
+      ${chosen.rank === rank && html`<p class="caption">${chosen.text.replaceAll("\n", " · ")}</p>`}
     </li>`;
   }
   return html`

@@ -2,7 +2,7 @@
 
 import { rankUrl } from "../address.js";
 import { nameRanks } from "../format.js";
-import { html, useWidth } from "../ui.js";
+import { code, html, useWidth } from "../ui.js";
 
 /** @import { Arrow, Box, waitGraph } from "./waits.js" */
 /** @typedef {{x: number, y: number}} Point */
@@ -12,10 +12,40 @@ const MAX_BOX_WIDTH_PX = 250;
 const MIN_BOX_WIDTH_PX = 130;
 const ROW_GAP_PX = 8;
 const LOOP_PX = 26;
+/** Below this width, as on a phone, boxes side by side would lose their words. */
+const MIN_SIDEWAYS_PX = 400;
 
-/** @param {{graph: ReturnType<typeof waitGraph>}} props */
-export function WaitPicture({ graph: { columns, arrows, caption } }) {
-  const [holder, roomPx] = useWidth();
+/** @typedef {ReturnType<typeof waitGraph>} Graph */
+
+/** @param {Box} box @param {string} [style] */
+function drawBox({ ranks, title, detail, site, guilty }, style) {
+  return html`<a
+    class="box ${guilty ? "bad" : "calm"}"
+    style=${style}
+    href=${ranks.length ? rankUrl(ranks[0]) : undefined}
+    title=${[ranks.length ? nameRanks(ranks) : title, detail, site].filter(Boolean).join("\n")}
+  >
+    <strong>${title}</strong><span>${detail}</span>${code(site)}
+  </a>`;
+}
+
+/** @param {Box} box */
+const verbOf = (box) => (box.ranks.length === 1 ? "waits for" : "wait for");
+
+/** The boxes one below another, with their arrows in words. @param {Graph} graph */
+function drawDownward({ columns, arrows }) {
+  /** @param {Box} box */
+  function step(box) {
+    const own = arrows.filter(({ from }) => from === box);
+    const tone = own.some(({ inCycle }) => inCycle) ? "bad" : "calm";
+    const whom = own.map(({ to }) => to.title).join(" and ");
+    return html`${drawBox(box)}${whom && html`<p class="toned ${tone}">${verbOf(box)} ${whom}</p>`}`;
+  }
+  return html`<div class="downward">${columns.flat().map(step)}</div>`;
+}
+
+/** @param {Graph} graph @param {number} roomPx */
+function drawSideways({ columns, arrows }, roomPx) {
   const count = columns.length;
   const gapPx = count > 2 ? 34 : 88;
   const fitPx = (roomPx - 2 - (count - 1) * gapPx) / count;
@@ -50,32 +80,28 @@ export function WaitPicture({ graph: { columns, arrows, caption } }) {
     const [x0, x1] = [start.x + boxPx, end.x - 1];
     const [y0, y1] = [start.y, end.y].map((y) => y + BOX_HEIGHT_PX / 2);
     const middle = (x0 + x1 - 8) / 2;
-    const verb = from.ranks.length === 1 ? "waits for" : "wait for";
     return html`<g class=${tone}>
       <path d="M${x0} ${y0}C${middle} ${y0} ${middle} ${y1} ${x1 - 8} ${y1}" />
       <path class="head" d="M${x1} ${y1}l-8 -4.5v9z" />
-      ${count === 2 && y0 === y1 && html`<text x=${middle + 2} y=${y0 - 7}>${verb}</text>`}
+      ${count === 2 && y0 === y1 && html`<text x=${middle + 2} y=${y0 - 7}>${verbOf(from)}</text>`}
     </g>`;
   }
 
-  /** @param {[Box, Point]} entry */
-  function drawBox([{ ranks, title, detail, site, guilty }, { x, y }]) {
-    const style = `left:${x}px; top:${y}px; width:${boxPx}px; height:${BOX_HEIGHT_PX}px`;
-    return html`<a
-      class="box ${guilty ? "bad" : "calm"}"
-      style=${style}
-      href=${ranks.length ? rankUrl(ranks[0]) : undefined}
-      title=${[ranks.length ? nameRanks(ranks) : title, detail, site].filter(Boolean).join("\n")}
-    >
-      <strong>${title}</strong><span>${detail}</span>${site && html`<code>${site}</code>`}
-    </a>`;
-  }
+  const boxes = [...corners].map(([box, { x, y }]) =>
+    drawBox(box, `left:${x}px; top:${y}px; width:${boxPx}px; height:${BOX_HEIGHT_PX}px`),
+  );
+  return html`<div style="width:${size.width}px; height:${size.height}px">
+    <svg ...${size} aria-hidden="true">${arrows.map(drawArrow)}</svg>
+    ${boxes}
+  </div>`;
+}
 
+/** @param {{graph: Graph}} props */
+export function WaitPicture({ graph }) {
+  const [holder, roomPx] = useWidth();
+  const isNarrow = roomPx > 0 && roomPx < MIN_SIDEWAYS_PX;
   return html`<div class="picture scroll" ref=${holder}>
-      <div style="width:${size.width}px; height:${size.height}px">
-        <svg ...${size} aria-hidden="true">${arrows.map(drawArrow)}</svg>
-        ${[...corners].map(drawBox)}
-      </div>
+      ${isNarrow ? drawDownward(graph) : drawSideways(graph, roomPx)}
     </div>
-    ${caption && html`<p class="caption">${caption}</p>`}`;
+    ${graph.caption && html`<p class="caption">${graph.caption}</p>`}`;
 }

@@ -1,7 +1,7 @@
 /** A process's stacks, or the exception that it raised. */
 
 import { plural } from "../format.js";
-import { html } from "../ui.js";
+import { html, wrappable } from "../ui.js";
 import { useLayoutEffect, useRef } from "../vendor/hooks.js";
 
 /** @import { ThreadStack } from "../types.js" */
@@ -14,7 +14,7 @@ function frameLine(frame, own) {
   const short = frame.replace(LIBRARY_FOLDER, "");
   const cut = short.lastIndexOf("/") + 1;
   return html`<div class="frame ${own ? "own" : short === frame ? "" : "muted"}" title=${frame}>
-    <span class="folder">${short.slice(0, cut)}</span><span>${short.slice(cut)}</span>
+    <span class="folder">${wrappable(short.slice(0, cut))}</span><span>${short.slice(cut)}</span>
   </div>`;
 }
 

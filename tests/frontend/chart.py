@@ -29,22 +29,30 @@ def query_of(page):
     return dict(parse_qsl(urlsplit(page.evaluate("location.href")).query))
 
 
-def point_at(page, across, down):
-    """Move the pointer to a place given in shares of the plotting area."""
+def place_of(page, across, down):
+    """The point on the screen of a place given in shares of the plotting area."""
     area = page.locator(".nsewdrag")
     area.scroll_into_view_if_needed()
     box = area.bounding_box()
-    page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"], steps=2)
+    return box["x"] + across * box["width"], box["y"] + down * box["height"]
+
+
+def point_at(page, across, down):
+    page.mouse.move(*place_of(page, across, down), steps=2)
 
 
 def point_at_span(page, name):
-    """Move the pointer to the middle of the widest rectangle of that name."""
+    page.mouse.move(*middle_of_span(page, name), steps=2)
+
+
+def middle_of_span(page, name):
+    """The point on the screen in the middle of the widest rectangle of that name."""
     drawn = trace(page, name)
     x, y = drawn["x"], drawn["y"]
     at = max(range(0, len(x), 6), key=lambda corner: x[corner + 1] - x[corner])
     (left, right), (bottom, top) = time_range_s(page), page.evaluate(f"{PLOT}.layout.yaxis.range")
     middle = (max(x[at], left) + min(x[at + 1], right)) / 2
-    point_at(
+    return place_of(
         page, (middle - left) / (right - left), ((y[at] + y[at + 2]) / 2 - top) / (bottom - top)
     )
 

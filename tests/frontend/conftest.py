@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from typing import Any
 from urllib.parse import urlsplit
 
 import pytest
@@ -35,7 +36,13 @@ def provoked() -> list[str]:
 
 
 @pytest.fixture
-def page(browser: Browser, provoked: list[str]) -> Iterator[Page]:
+def device() -> dict[str, Any]:
+    """A laptop. A test module may define another."""
+    return {"viewport": {"width": 1366, "height": 700}}
+
+
+@pytest.fixture
+def page(browser: Browser, device: dict[str, Any], provoked: list[str]) -> Iterator[Page]:
     problems: list[str] = []
 
     def on_console(message: ConsoleMessage) -> None:
@@ -48,8 +55,7 @@ def page(browser: Browser, provoked: list[str]) -> Iterator[Page]:
         if urlsplit(request.url.removeprefix("blob:")).hostname not in ("127.0.0.1", None):
             problems.append(f"a request to {request.url}")
 
-    laptop = {"width": 1366, "height": 700}
-    with browser.new_context(viewport=laptop, permissions=["clipboard-read"]) as context:
+    with browser.new_context(**device, permissions=["clipboard-read"]) as context:
         context.set_default_timeout(TIMEOUT_MS)
         context.on("request", on_request)
         opened = context.new_page()

@@ -104,7 +104,7 @@ def test_the_timeline_is_live_and_keeps_zoom_filters_and_selection(page, trainin
 
     page.keyboard.press("Escape")
     page.get_by_role("button", name="Back to live").click()
-    assert chart.query_of(page) == {"view": "timeline", "op": "all_gather"}
+    assert chart.query_of(page) == {"view": "timeline", "op": "all_gather", "ranks": "1-3"}
     chart.wait_for_plot(page, f"plot.layout.xaxis.range[1] > {shown[0][1]}")
 
 
@@ -175,6 +175,7 @@ def test_a_stall_is_answered_without_a_click_and_then_closes(page, training):
         f"- Line: {line} in load_batch",
         finding["advice"],
         "ranks 0, 1, 3 wait for rank 2",
+        f"?attempt=1&finding={finding['id']}",
     ):
         assert text in report
 
