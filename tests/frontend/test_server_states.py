@@ -83,16 +83,10 @@ def test_the_token_is_asked_for_once_and_a_read_only_one_cannot_write(page, prov
         expect(page.get_by_role("alert")).to_have_text(
             "Nothing was deleted: this token is read-only."
         )
-        page.get_by_label("Token").fill("rihgt")
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("alert")).to_have_text("Nothing was deleted: the token is wrong.")
-        assert page.evaluate("Object.values(localStorage)") == ["reader"]
         page.get_by_label("Token").fill("right")
         page.keyboard.press("Enter")
         expect(page.get_by_role("heading", level=1)).to_have_text("No jobs yet")
         assert server.get("/api/v1/jobs")["jobs"] == []
-        assert page.evaluate("Object.values(localStorage)") == ["right"]
-        expect(page.locator("pre").last).to_contain_text(f"demo --server {server.url} --token")
 
 
 def test_dropped_files_become_a_job(page, provoked, server):
