@@ -41,6 +41,14 @@ function successorOf({ control, ancestors, href, identity, address: before }) {
   return (mayHaveTwin && findControl(holder ?? main, isTwin)) || holder || main;
 }
 
+/** @param {HTMLElement} control @param {HTMLElement} successor */
+function handOver(control, successor) {
+  if (control instanceof HTMLInputElement && successor instanceof HTMLInputElement) {
+    successor.value = control.value; // what was being typed
+  }
+  focusOn(successor);
+}
+
 /** @param {HTMLElement} root */
 export function keepFocus(root) {
   /** @type {ReturnType<typeof describe> | null} */
@@ -66,7 +74,7 @@ export function keepFocus(root) {
       } else held = describe(control);
     } else if (document.activeElement === document.body) {
       const removed = records.flatMap((record) => [...record.removedNodes]);
-      if (!control.isConnected) focusOn(successorOf(held));
+      if (!control.isConnected) handOver(control, successorOf(held));
       else if (removed.some((node) => node.contains(control))) focusOn(control);
     }
   }

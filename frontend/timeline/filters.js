@@ -46,5 +46,6 @@ export function RanksFilter({ value, worldSize }) {
     else field.reportValidity();
   }
   return html`<input ref=${input} class=${value && "set"} aria-label="Ranks" size="13"
-    placeholder="Ranks: 0-3,8" spellcheck=${false} autocapitalize="off" onChange=${choose} />`;
+    placeholder="Ranks: 0-3,8" spellcheck=${false} autocapitalize="off" onChange=${choose}
+    onKeyDown=${(/** @type {KeyboardEvent & {currentTarget: HTMLInputElement}} */ event) => event.key === "Enter" && choose(event)} />`;
 }

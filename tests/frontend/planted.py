@@ -27,7 +27,8 @@ def record(number, kind, culprit, closed=False, **evidence):
     summary = f"Finding {number} blames rank {culprit}."
     finding = Finding(kind=kind, culprits=[culprit], summary=summary, advice="", evidence=evidence)
     at_us = 1_700_000_000_000_000 + number
-    return Record(number, finding, at_us, at_us + 1_000_000 if closed else None)
+    closed_us = at_us + 1_000_000 if closed else None
+    return Record(id=number, finding=finding, opened_us=at_us, closed_us=closed_us)
 
 
 def plant(server, *records, status="finished", name=None):
@@ -52,6 +53,6 @@ def plant(server, *records, status="finished", name=None):
     lanes = [lane(rank, LAST_SEQ, LAST_SEQ) for rank in host.ranks]
     lanes += [lane(rank, LAST_SEQ, LAST_SEQ, group=PAIR) for rank in (0, 1)]
     batch = validate_batch(encode_batch(host.batch(rows, metadata=metadata, lanes=lanes)))
-    with closing(Store(str(server.db))) as store:
+    with closing(Store.open(str(server.db))) as store:
         store.import_job([batch], Verdict(status=status, records=list(records)))
     return Planted(host.job, f"{server.url}/jobs/{host.job}")
