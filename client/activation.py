@@ -28,6 +28,8 @@ def activate(
     if session.current is not None:
         if hang_after_s:
             session.current.set_hang_after(hang_after_s)
+        if session.settings is not None:
+            _show_in_notebook(session.settings)
         return
     if not sys.platform.startswith("linux"):
         warn_once("platform", "only Linux is supported. Training goes on, unobserved.")
@@ -39,6 +41,17 @@ def activate(
         warn_once("settings", f"{error}. Training goes on, unobserved.")
         return
     _activate_with(replace(settings, hang_after_s=hang_after_s))
+    _show_in_notebook(settings)
+
+
+def _show_in_notebook(settings: Settings) -> None:
+    """Only in the kernel's own process: a forked worker must not use the kernel's sockets."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
+    is_kernel = hasattr(get_shell(), "kernel") and multiprocessing.parent_process() is None
+    if is_kernel and settings.server:
+        from rankwatch.client import notebook
+
+        notebook.show(settings)
 
 
 @guarded

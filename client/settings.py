@@ -12,6 +12,7 @@ from rankwatch.protocol.endpoint import DEFAULT_SERVER, check_server_url, check_
 from rankwatch.protocol.masking import mask, secrets_in
 from rankwatch.protocol.metadata import MAX_SETTING_S
 from rankwatch.protocol.names import MAX_JOB_NAME_CHARS, check_job_name, storable
+from rankwatch.protocol.teams import NO_TEAM, team_of_token
 
 HOOKS = ("auto", "native", "python")  # the values of RANKWATCH_HOOK
 ON_HANG = ("report", "kill")
@@ -42,6 +43,8 @@ class Settings:
         """Fill what is not given from the environment. Raises ValueError for a bad value."""
         environ = os.environ
         script = sys.argv[0] if sys.argv else ""
+        if script.endswith("ipykernel_launcher.py") and environ.get("JPY_SESSION_NAME"):
+            script = environ["JPY_SESSION_NAME"].removesuffix(".ipynb").replace(" ", "-")
         name = job or environ.get("RANKWATCH_JOB") or default_job_name(environ, [script])
         record = environ.get("RANKWATCH_RECORD", "")
         server = server or environ.get("RANKWATCH_SERVER", "")
@@ -57,6 +60,11 @@ class Settings:
             server_uid=server_uid,
             kill_after_s=kill_after_in(environ),
         )
+
+    @property
+    def team(self) -> str:
+        """The team whose job this is. The user's own server takes any token as its own."""
+        return team_of_token(self.token) if self.server_uid is None else NO_TEAM
 
     def as_environment(self) -> dict[str, str]:
         own_server = "" if self.server_uid is None else f"{self.server_uid} {self.server}"

@@ -10,6 +10,7 @@ document.querySelector("link[rel=icon]")?.setAttribute("href", `${ROOT}static/ic
 document.querySelector("base")?.remove();
 
 /** @typedef {Record<string, string | number | null | undefined>} Changes */
+/** @typedef {{job: string, team: string | null}} JobName Names are per team. */
 /** @typedef {ReturnType<typeof read>} Address */
 
 function read() {
@@ -26,34 +27,38 @@ function read() {
 export const address = new Shared(read());
 addEventListener("popstate", () => address.set(read()));
 
-/** @param {string} path below the root @param {Changes} query empty values are left out */
+/**
+ * @param {string} path below the root
+ * @param {Changes} query Empty values are left out, but not an empty `team`, which means no team.
+ */
 export function urlOf(path, query = {}) {
   const url = new URL(path, ROOT);
   for (const [name, value] of Object.entries(query)) {
-    if (value != null && value !== "") url.searchParams.set(name, String(value));
+    if (value != null && (value !== "" || name === "team")) url.searchParams.set(name, String(value));
   }
   url.search = url.search.replaceAll("%2C", ",").replaceAll("%3A", ":");
   return url.href;
 }
 
-/** @param {string} job @param {Changes} [query] */
+/** @param {string} job @param {Changes} query with the job's `team` */
 export const jobUrl = (job, query) => urlOf(`jobs/${encodeURIComponent(job)}`, query);
 
 /**
  * The page of one attempt. The latest has no number, so that its page follows a restart.
- * @param {{job: string, attempt: number, attempts: number, imported: boolean}} attempt
+ * @param {JobName & {attempt: number, attempts: number, imported: boolean}} attempt
  * @param {Changes} [query]
  */
-export function attemptUrl({ job, attempt, attempts, imported }, query) {
+export function attemptUrl({ job, team, attempt, attempts, imported }, query) {
   const isDefault = attempt === attempts && !(imported && attempt > 1);
-  return jobUrl(job, { attempt: isDefault ? null : attempt, ...query });
+  return jobUrl(job, { team, attempt: isDefault ? null : attempt, ...query });
 }
 
 /**
  * A page that shows one finding, also after it has closed or the job has restarted.
- * @param {{job: string, attempt: number}} health @param {{id: number}} finding
+ * @param {JobName & {attempt: number}} health @param {{id: number}} finding
  */
-export const findingUrl = ({ job, attempt }, { id }) => jobUrl(job, { attempt, finding: id });
+export const findingUrl = ({ job, team, attempt }, { id }) =>
+  jobUrl(job, { team, attempt, finding: id });
 
 /** The present address, with some of its parameters changed. @param {Changes} changes */
 export function changedUrl(changes) {
@@ -71,7 +76,7 @@ export const rankUrl = (rank) => changedUrl({ view: "ranks", rank });
 export const isSameView = (one, other) =>
   one.job === other.job &&
   one.page === other.page &&
-  ["view", "rank"].every((name) => one.query.get(name) === other.query.get(name));
+  ["team", "view", "rank"].every((name) => one.query.get(name) === other.query.get(name));
 
 /**
  * @param {string} url

@@ -4,7 +4,7 @@ import { ROOT, urlOf } from "./address.js";
 import { recall, remember, Shared } from "./store.js";
 import { useLayoutEffect, useRef, useState } from "./vendor/hooks.js";
 
-/** @import { Changes } from "./address.js" */
+/** @import { Changes, JobName } from "./address.js" */
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 15_000;
@@ -115,10 +115,10 @@ export const jobPath = (job) => `/jobs/${encodeURIComponent(job)}`;
 
 /**
  * One of an attempt's documents.
- * @param {{job: string, attempt: number}} health @param {string} part @param {Changes} [query]
+ * @param {JobName & {attempt: number}} health @param {string} part @param {Changes} [query]
  */
-export const getPart = ({ job, attempt }, part, query) =>
-  getJson(`${jobPath(job)}/${part}`, { attempt, ...query });
+export const getPart = ({ job, team, attempt }, part, query) =>
+  getJson(`${jobPath(job)}/${part}`, { team: team ?? "", attempt, ...query });
 
 /**
  * The newest answer of `load`, asked for again and again, and at once when `inputs` change.

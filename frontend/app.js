@@ -7,6 +7,7 @@ import { HostsPage } from "./hosts/page.js";
 import { JobPage } from "./job/page.js";
 import { JobsPage } from "./jobs/list.js";
 import { Bar } from "./shell/bar.js";
+import { CallerWatch, mayWrite } from "./shell/caller.js";
 import { Importing } from "./shell/importing.js";
 import { TokenPage } from "./shell/token.js";
 import { html } from "./ui.js";
@@ -22,14 +23,17 @@ function App() {
   const { job, page: name, query } = address.use();
   const refused = refusal.use();
   const attempt = wholeNumber(query, "attempt");
+  const team = query.get("team");
+  const writes = mayWrite.use();
   const page =
     job === null
       ? html`<${PAGES.get(name) ?? JobsPage} query=${query} />`
-      : html`<${JobPage} key=${job} ...${{ job, attempt, query }} />`;
+      : html`<${JobPage} key="${team} ${job}" ...${{ job, team, attempt, query }} />`;
   return html`
     <${Bar} job=${job} locked=${refused !== null} />
     <main class="column">${refused ? html`<${TokenPage} ...${refused} />` : page}</main>
-    ${!refused && html`<${Importing} />`}
+    ${!refused && html`<${CallerWatch} />`}
+    ${!refused && writes && html`<${Importing} />`}
   `;
 }
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import uvicorn
 
 from rankwatch.server.alerts.notifier import Notifier
+from rankwatch.server.alerts.team_notifier import TeamNotifier
 from rankwatch.server.alerts.webhook import Webhook
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api.app import Application
@@ -87,11 +88,12 @@ def serve(
         arguments = (exit_with_pid, server, app, monitor)
         threading.Thread(target=_exit_when_unused, args=arguments, daemon=True).start()
     gc.freeze()  # full collections then skip the libraries' objects
-    # They stop in the opposite order, so the notifier sends the monitor's last verdict.
+    # They stop in the opposite order, so the notifiers send the monitor's last verdict.
     notifier = Notifier(store, counters, webhook, dashboard_url) if webhook else None
+    team_notifier = TeamNotifier(store, counters, dashboard_url)
     sweeper = RetentionWorker(store, counters, retention)
     with contextlib.ExitStack() as running:
-        for service in (notifier, sweeper, monitor if monitors else None):
+        for service in (notifier, team_notifier, sweeper, monitor if monitors else None):
             if service is not None:
                 service.start()
                 running.callback(service.stop)

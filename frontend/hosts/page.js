@@ -3,6 +3,7 @@
 import { change, jobUrl } from "../address.js";
 import { getJson, nowUs, request, usePoll } from "../api.js";
 import { formatAge, formatCount, formatMoment, plural, spaced } from "../format.js";
+import { mayWrite, ownTeam } from "../shell/caller.js";
 import { Dialog } from "../shell/dialog.js";
 import { useTask } from "../shell/task.js";
 import { WriteFailure } from "../shell/token.js";
@@ -46,11 +47,13 @@ function ClearDialog({ host, onClose, onCleared }) {
 
 /** @param {{suspect: ClusterHost, onClear: () => void}} props */
 function SuspectCard({ suspect: { host, reasons, suspect_until_us, recent_faults }, onClear }) {
+  const [writes, team] = [mayWrite.use(), ownTeam.use()];
+  const mayClear = writes && team === null; // all teams share the hosts
   return html`<article class="card suspect bad" aria-label=${host}>
     <header>
       <h2>${host}</h2>
       <span class="muted">suspect until ${formatMoment(suspect_until_us ?? 0)}</span>
-      <div class="tools"><button onClick=${onClear}>Clear after repair</button></div>
+      ${mayClear && html`<div class="tools"><button onClick=${onClear}>Clear after repair</button></div>`}
     </header>
     ${reasons.map((reason) => html`<p>${reason}</p>`)}
     <div>${recent_faults.map(faultLine)}</div>

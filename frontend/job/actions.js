@@ -5,6 +5,7 @@ import { hasToken, jobPath, request } from "../api.js";
 import { formatClock, formatDuration } from "../format.js";
 import { icon } from "../icons.js";
 import { periodOf } from "../period.js";
+import { mayWrite } from "../shell/caller.js";
 import { Dialog } from "../shell/dialog.js";
 import { useServer } from "../shell/help.js";
 import { useTask } from "../shell/task.js";
@@ -15,17 +16,18 @@ import { useState } from "../vendor/hooks.js";
 /** @typedef {{health: import("../types.js").Health, query: URLSearchParams, onClose: () => void}} Props */
 
 /** @param {Props} props */
-function DeleteDialog({ health: { job, attempt, attempts }, onClose }) {
+function DeleteDialog({ health: { job, team, attempt, attempts }, onClose }) {
   const { busy, failed, run } = useTask();
   const { data: server } = useServer();
   /** @param {number | null} only */
   const remove = (only) =>
     run(async (options) => {
-      await request(jobPath(job), { attempt: only }, { ...options, method: "DELETE" });
+      const wanted = { team: team ?? "", attempt: only };
+      await request(jobPath(job), wanted, { ...options, method: "DELETE" });
       onClose();
-      go(only !== null && only < attempts ? jobUrl(job) : ROOT, { replace: true });
+      go(only !== null && only < attempts ? jobUrl(job, { team }) : ROOT, { replace: true });
     });
-  return html`<${Dialog} title="Delete ${job}?" onClose=${onClose}>
+  return html`<${Dialog} title="Delete ${job}${team ? ` of team ${team}` : ""}?" onClose=${onClose}>
     <p>Its events, findings and stacks are removed from this server for good.</p>
     ${server && html`<p class="muted">Otherwise: ${server.retention.summary}</p>`}
     ${failed && html`<${WriteFailure} outcome=${failed.failure.status ? "Nothing was deleted" : "It may not have been deleted"} ...${failed} />`}
@@ -40,14 +42,15 @@ function DeleteDialog({ health: { job, attempt, attempts }, onClose }) {
 }
 
 /** @param {Props} props */
-function ExportDialog({ health: { job, attempt }, query, onClose }) {
+function ExportDialog({ health: { job, team, attempt }, query, onClose }) {
   const { busy, failed, run } = useTask();
   const { zoom } = periodOf(query);
   /** @param {string} format @param {string} suffix */
   const save = (format, suffix) =>
     run(async (options) => {
       const path = `${jobPath(job)}/export`;
-      const wanted = { format, attempt, start_us: zoom?.startUs, end_us: zoom?.endUs };
+      const period = { start_us: zoom?.startUs, end_us: zoom?.endUs };
+      const wanted = { format, team: team ?? "", attempt, ...period };
       // A plain link streams to disk, but cannot carry a token, and does not tell us if it fails.
       const response = await request(path, wanted, options);
       let href = urlOf(`api/v1${path}`, wanted);
@@ -75,9 +78,10 @@ function ExportDialog({ health: { job, attempt }, query, onClose }) {
 export function Actions(props) {
   const [open, setOpen] = useState("");
   const onClose = () => setOpen("");
+  const writes = mayWrite.use();
   return html`
     <button class="quiet" onClick=${() => setOpen("export")}>${icon("download")}Export</button>
-    <button class="quiet" onClick=${() => setOpen("delete")}>${icon("trash")}Delete</button>
+    ${writes && html`<button class="quiet" onClick=${() => setOpen("delete")}>${icon("trash")}Delete</button>`}
     ${open === "export" && html`<${ExportDialog} ...${props} onClose=${onClose} />`}
     ${open === "delete" && html`<${DeleteDialog} ...${props} onClose=${onClose} />`}
   `;

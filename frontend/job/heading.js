@@ -21,7 +21,7 @@ export const nameHook = (hook) => HOOK_NAMES[hook] ?? hook;
 function Attempts({ health, query }) {
   const { data } = usePoll(
     /** @returns {Promise<{jobs: JobSummary[]}>} */
-    () => getJson(`${jobPath(health.job)}/attempts`),
+    () => getJson(`${jobPath(health.job)}/attempts`, { team: health.team ?? "" }),
     [health.attempts, health.status],
     { everyMs: 30_000 },
   );
@@ -47,6 +47,7 @@ function Particulars({ health, hosts }) {
     .join(", ");
   const quietS = (nowUs() - health.updated_us) / 1e6;
   const parts = [
+    health.team && html`team <strong>${health.team}</strong>`,
     html`<strong>${plural(health.world_size, "rank")}</strong>${hostCount ? ` on ${plural(hostCount, "host")}` : ""}`,
     step && html`step <strong>${formatCount(step)}</strong>`,
     !hasEnded(health) && steps_per_s !== null && html`<strong>${formatStepRate(steps_per_s)}</strong>`,
@@ -81,18 +82,18 @@ export function Caveats({ health, query }) {
     .map(([reason, count]) => `${spaced(reason)}: ${formatCount(count)}`);
   const others = health.concurrent_attempts.map(
     ({ attempt, status }, at) =>
-      html`${at > 0 && ", "}<a href=${jobUrl(health.job, { attempt })}>attempt ${attempt}</a> (${status})`,
+      html`${at > 0 && ", "}<a href=${jobUrl(health.job, { team: health.team, attempt })}>attempt ${attempt}</a> (${status})`,
   );
   const beside = others.length > 0 && !hasEnded(health);
   const renamed = renamedImport.use();
   return html`
-    ${renamed?.job === health.job && html`<p class="notice calm">${renamed.note}</p>`}
+    ${renamed?.job === health.job && renamed.team === health.team && html`<p class="notice calm">${renamed.note}</p>`}
     ${beside && html`<p class="notice calm">Also running under this name: ${others}.</p>`}
     ${
       !beside &&
       health.attempt < health.attempts &&
       html`<p class="notice calm">
-        This is an earlier attempt. <a href=${jobUrl(health.job, { attempt: query.has("attempt") ? null : health.attempts })}>Go to the latest</a>.
+        This is an earlier attempt. <a href=${jobUrl(health.job, { team: health.team, attempt: query.has("attempt") ? null : health.attempts })}>Go to the latest</a>.
       </p>`
     }
     ${

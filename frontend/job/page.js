@@ -1,12 +1,13 @@
 /** A job's page: its heading, and the view that the address names. */
 
-import { changedUrl, go, jobUrl, ROOT } from "../address.js";
+import { changedUrl, go, jobUrl, ROOT, urlOf } from "../address.js";
 import { getJson, getPart, jobPath, usePoll } from "../api.js";
 import { Connections } from "../connections/view.js";
 import { spaced } from "../format.js";
 import { useKeys } from "../keys.js";
 import { Performance } from "../performance/view.js";
 import { Ranks } from "../ranks/view.js";
+import { ownTeam } from "../shell/caller.js";
 import { Timeline } from "../timeline/view.js";
 import { hasEnded, html, Progress, useTitle } from "../ui.js";
 import { UsageView } from "../usage/view.js";
@@ -93,17 +94,31 @@ function Attempt({ health, query }) {
   `;
 }
 
-/** @param {{job: string, attempt: number | null, query: URLSearchParams}} props */
-export function JobPage({ job, attempt, query }) {
+/** @param {{job: string, team: string | null, attempt: number | null, query: URLSearchParams}} props */
+export function JobPage({ job, team, attempt, query }) {
   const { data: health, failure } = usePoll(
     /** @returns {Promise<Health>} */
-    () => getJson(`${jobPath(job)}/health`, { attempt }),
+    () => getJson(`${jobPath(job)}/health`, { team, attempt }),
     [attempt],
     { vital: true },
   );
   const missing = failure?.status === 404;
   const wasHere = missing && !failure.isUnanswered;
   useTitle(health && !missing ? `${health.status} · ${job}` : job);
+  const own = ownTeam.use();
+  if (missing && own && team && team !== own) {
+    return html`<section class="card lone">
+      <h1>This link is to a job of team ${team}</h1>
+      <p class="muted">This browser's token is of team ${own}. You can change it under Help.</p>
+      <p><a href=${ROOT}>See your team's jobs</a></p>
+    </section>`;
+  }
+  if (failure?.status === 409) {
+    return html`<section class="card lone">
+      <h1>Several teams have a job named ${job}</h1>
+      <p><a href=${urlOf("./", { search: job })}>Choose one</a></p>
+    </section>`;
+  }
   if (missing) {
     const name = attempt ? `attempt ${attempt} of ${job}` : job;
     return html`<section class="card lone">
@@ -112,7 +127,7 @@ export function JobPage({ job, attempt, query }) {
         ${wasHere ? "It was deleted, or has expired." : "The server has not heard of it yet, or has deleted it."}
         ${" "}This page opens by itself once a rank reports.
       </p>
-      ${attempt !== null && html`<p><a href=${jobUrl(job)}>Go to the job's latest attempt</a></p>`}
+      ${attempt !== null && html`<p><a href=${jobUrl(job, { team })}>Go to the job's latest attempt</a></p>`}
       <p><a href=${ROOT}>See the jobs that it has</a></p>
     </section>`;
   }

@@ -36,14 +36,14 @@ const toneOfJob = (job) => (job.in_trouble ? toneOf(job) : "calm");
 
 /** @param {JobSummary} job */
 function cellsOf(job) {
-  const { kind, summary, attempt, attempts, imported } = job;
+  const { team, kind, summary, attempt, attempts, imported } = job;
   const { step, steps_per_s, started_us, updated_us } = job;
-  const remarks = [attempts > 1 && `attempt ${attempt}`, imported && "imported"].filter(Boolean);
+  const remarks = [team && `team ${team}`, attempts > 1 && `attempt ${attempt}`, imported && "imported"];
   const setbacks = describeFailures(job);
   const quietS = (nowUs() - updated_us) / 1e6;
   return [
     html`<${StatusBadge} status=${job.status} />`,
-    html`<a class="name" href=${attemptUrl(job)}>${wrappable(job.job)}</a><small>${remarks.join(" · ")}</small>
+    html`<a class="name" href=${attemptUrl(job)}>${wrappable(job.job)}</a><small>${remarks.filter(Boolean).join(" · ")}</small>
       ${setbacks && html`<small class="setbacks">${setbacks}</small>`}`,
     kind
       ? html`<span class="clamped"><span class="tag ${toneOf(job)}">${spaced(kind)}</span>${summary}</span>`
@@ -102,7 +102,7 @@ export function JobsPage({ query }) {
       </div>
     </div>
     ${progress}
-    ${urgent && html`<${Urgent} key="${urgent.attempt} ${urgent.job}" job=${urgent} />`}
+    ${urgent && html`<${Urgent} key="${urgent.attempt} ${urgent.team} ${urgent.job}" job=${urgent} />`}
     ${
       data &&
       html`<section class="card jobs">
@@ -110,7 +110,7 @@ export function JobsPage({ query }) {
             data.total
               ? html`<${Table} label="Jobs" headings=${HEADINGS} rows=${data.jobs} cells=${cellsOf}
                   limit=${Infinity} classOf=${toneOfJob} />`
-              : html`<${Empty}>No job matches. The search reads names, statuses and top findings. <${ClearFilters} names=${["search", "status"]} /><//>`
+              : html`<${Empty}>No job matches. The search reads names, teams, statuses and top findings. <${ClearFilters} names=${["search", "status"]} /><//>`
           }
           <${More} left=${data.total - data.jobs.length} onClick=${() => setPages(pages + 1)} />
         </section>

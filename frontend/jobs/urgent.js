@@ -28,7 +28,7 @@ export function Urgent({ job }) {
   return html`<article class="card verdict bad" aria-label="Most urgent">
     <header>
       <span class="tag">${spaced(finding.kind)}</span>
-      <h2>${job.job} ${health.status === "hung" ? "is hung" : "has failed"}</h2>
+      <h2>${job.job}${job.team && ` of team ${job.team}`} ${health.status === "hung" ? "is hung" : "has failed"}</h2>
       <div class="tools"><a class="button" href=${attemptUrl(job)}>See the evidence</a></div>
     </header>
     <${Answers} finding=${finding} hostOf=${() => null} />

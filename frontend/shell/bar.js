@@ -8,12 +8,14 @@ import { useKeys } from "../keys.js";
 import { switchTheme, theme } from "../theme.js";
 import { html } from "../ui.js";
 import { useState } from "../vendor/hooks.js";
+import { mayWrite } from "./caller.js";
 import { Help } from "./help.js";
 import { openImport } from "./importing.js";
 
 /** @param {{job: string | null, locked: boolean}} props */
 export function Bar({ job, locked }) {
   const [helping, setHelping] = useState(false);
+  const writes = mayWrite.use();
   const lostUs = lostSinceUs.use();
   const dark = theme.use() === "dark";
   useKeys({
@@ -32,7 +34,7 @@ export function Bar({ job, locked }) {
         ${
           !locked &&
           html`<span class="liveness ${lostUs ? "bad" : "good"}">${lostUs ? "Offline" : "Live"}</span>
-            <button class="quiet" onClick=${openImport}>${icon("upload")}<span class="worded">Import</span></button>`
+            ${writes && html`<button class="quiet" onClick=${openImport}>${icon("upload")}<span class="worded">Import</span></button>`}`
         }
         <a class="button quiet wide-only" href=${urlOf("docs")} target="_blank">API</a>
         <button class="quiet" aria-label=${themeLabel} title=${themeLabel} onClick=${switchTheme}>

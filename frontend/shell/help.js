@@ -34,6 +34,10 @@ function keyList(title, keys) {
 /** @returns {{data: import("../types.js").Server | null, failure: import("../api.js").Failure | null}} */
 export const useServer = () => usePoll(() => getJson("/server"), [], { everyMs: 60_000 });
 
+/** @param {import("../types.js").Server} server */
+const describeToken = ({ team, role }) =>
+  `It can ${role === "admin" ? "read, import and delete" : "read"} ${team ? `the jobs of team ${team}` : "all jobs"}.`;
+
 /** @param {{onClose: () => void}} props */
 export function Help({ onClose }) {
   const { data: server, failure } = useServer();
@@ -59,6 +63,7 @@ export function Help({ onClose }) {
       hasToken() &&
       html`<section class="column">
         <h3>This browser's token</h3>
+        ${server && html`<p>${describeToken(server)}</p>`}
         <${TokenForm} action="Change the token" focused=${false} onKept=${() => location.reload()} />
         <div class="tools"><button onClick=${forget}>Forget the token</button></div>
       </section>`

@@ -23,7 +23,7 @@ const asking = new Shared(false);
 const pasted = new Shared("");
 const name = new Shared("");
 /** The server's note, if it stored the latest import under another name than the given one. */
-export const renamedImport = new Shared(/** @type {{job: string, note: string} | null} */ (null));
+export const renamedImport = new Shared(/** @type {{job: string, team: string | null, note: string} | null} */ (null));
 
 export const openImport = () => asking.set(true);
 
@@ -61,7 +61,7 @@ function Upload({ listing }) {
     const job = name.value.trim();
     const stored = await upload("/imports", { job }, form, { ...options, onSent: setSentShare });
     const note = `The name ${job} is in use, so this import is stored as ${stored.job}.`;
-    renamedImport.set(job && job !== stored.job ? { job: stored.job, note } : null);
+    renamedImport.set(job && job !== stored.job ? { job: stored.job, team: stored.team, note } : null);
     for (const text of [pasted, name]) text.set("");
     asking.set(false);
     given.set(null);

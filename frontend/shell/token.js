@@ -53,8 +53,8 @@ export function TokenPage({ hadToken }) {
   return html`<section class="card lone">
     <h1>${icon("lock")} This server needs a token</h1>
     <p class="muted">
-      It is the one given to <code>rankwatch serve --token</code>, or the read-only one. This
-      browser will remember it.
+      Give your team's <code>read</code> or <code>admin</code> token, or one that
+      ${" "}<code>rankwatch serve</code> was started with. This browser will remember it.
     </p>
     <${TokenForm} action="Continue" problem=${hadToken ? "The server no longer takes the token that this browser kept." : ""} />
   </section>`;

@@ -18,6 +18,7 @@ from rankwatch.cli.report import format_health, print_text
 from rankwatch.demo.catalog import DEFAULT_SCENARIO, HANG_AFTER_S, SCENARIOS, Scenario
 from rankwatch.demo.processes import FAULT_LINE, RunningJob, plain_environment, run_job, run_server
 from rankwatch.protocol.endpoint import DEFAULT_PORT, check_server_url, check_token, job_page_url
+from rankwatch.protocol.teams import team_of_token
 
 _POLL_S = 0.1
 _REQUEST_LIMIT_S = 60.0
@@ -39,7 +40,7 @@ class _Target:
 
     @property
     def page_url(self) -> str:
-        return job_page_url(self.server, self.job)
+        return job_page_url(self.server, self.job, team=team_of_token(self.token))
 
     def health(self) -> Any:
         """None until the job has reported."""
@@ -154,7 +155,7 @@ def _interrupt(number: int, frame: object) -> None:
 def _await_server(server: LocalServer) -> None:
     try:
         get_json(server.url, "/healthz", "", _REQUEST_LIMIT_S)
-    except UserError as error:
+    except RemoteError as error:
         raise UserError(f"the demo's server did not start: {server.failure() or error}") from None
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from rankwatch.cli import UserError, options
 from rankwatch.cli.remote import (
     add_server_options,
+    add_team_option,
     job_path,
     not_rankwatch,
     open_response,
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output", "-o", metavar="FILE", help="instead of standard output; .gz compresses it"
     )
     add_server_options(parser)
+    add_team_option(parser)
     parser.add_argument("--attempt", type=int, metavar="N", help="instead of the latest attempt")
     parser.add_argument("--ranks", metavar="RANKS", help="only these, as in 0-3,8")
     parser.add_argument(
@@ -45,6 +47,7 @@ def execute(args: argparse.Namespace) -> int:
         args.job,
         "export",
         format=args.format or ("csv" if is_csv else "perfetto"),
+        team=args.team,
         attempt=args.attempt,
         ranks=args.ranks,
         last_s=args.last,

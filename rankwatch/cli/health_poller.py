@@ -109,7 +109,9 @@ class HealthPoller:
                 is_news = finding["open"] and not finding["evidence"].get("expected")
                 if is_news and key not in self._announced:
                     self._announced.add(key)
-                    url = finding_page_url(settings.server, settings.job, *key[:2])
+                    url = finding_page_url(
+                        settings.server, settings.job, *key[:2], health.get("team")
+                    )
                     say(f"{finding['kind']}: {finding['summary']}", finding["advice"], url)
             self._blind_spots.read_health(health, time.monotonic())
             status = str(health["status"])

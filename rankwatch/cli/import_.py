@@ -10,7 +10,13 @@ from urllib.parse import quote, urlencode
 from rankwatch.cli import UserError
 from rankwatch.cli.analyze import PATH_HELP, format_import, name_of
 from rankwatch.cli.options import add_setting
-from rankwatch.cli.remote import add_server_options, get_json, not_rankwatch, request_json
+from rankwatch.cli.remote import (
+    add_server_options,
+    add_team_option,
+    get_json,
+    not_rankwatch,
+    request_json,
+)
 from rankwatch.cli.report import print_text, printable, progress_bar
 from rankwatch.protocol.endpoint import IMPORT_PATH, job_page_url
 from rankwatch.protocol.names import check_job_name
@@ -32,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="its name; by default the folder's, or a recording's own",
     )
     add_server_options(parser)
+    add_team_option(parser)
     parser.add_argument("--json", action="store_true", help="print the server's answer")
 
 
@@ -42,8 +49,9 @@ def execute(args: argparse.Namespace) -> int:
         raise UserError(printable(str(error))) from None
     if sum(sizes.values()) > MAX_UPLOAD_BYTES:
         raise UserError(f"the files hold more than {MAX_UPLOAD_BYTES >> 30} GB; compress them")
-    get_json(args.server, "/healthz", args.token)  # before a long upload
+    _check_access(args)  # before a long upload
     naming = {"job": args.job} if args.job else {"name_hint": name_of(args.paths)}
+    naming |= {"team": args.team} if args.team else {}
     boundary = secrets.token_hex(16)
     with progress_bar("Sending", "The server is reading") as bar:
         answer = request_json(
@@ -56,12 +64,17 @@ def execute(args: argparse.Namespace) -> int:
             timeout_s=_TIMEOUT_S,
         )
     try:
-        url = job_page_url(args.server, answer["job"], answer["attempt"])
+        url = job_page_url(args.server, answer["job"], answer["attempt"], answer.get("team"))
         text = f"{format_import(answer)}\n\nBrowse it at {url}"
     except (KeyError, TypeError):
         raise not_rankwatch(args.server) from None
     print_text(json.dumps(answer, indent=2) if args.json else text)
     return 0
+
+
+def _check_access(args: argparse.Namespace) -> None:
+    if get_json(args.server, "/api/v1/server", args.token).get("role") == "read":
+        raise UserError("this token is read-only")
 
 
 def _form(sizes: dict[str, int], boundary: str, bar: Callable[[int, int], None]) -> Iterator[bytes]:

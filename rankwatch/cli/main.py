@@ -12,6 +12,7 @@ from typing import NoReturn
 import rankwatch
 from rankwatch.cli import UserError
 from rankwatch.cli.report import printable
+from rankwatch.client.rest.http import RemoteError
 
 _COMMANDS = {
     "run": "run a training command and watch every rank that it starts",
@@ -21,6 +22,8 @@ _COMMANDS = {
     "analyze": "diagnose the dumps, logs, traces or recordings that a job left; needs no server",
     "import": "store such files on a server, as a job to browse",
     "export": "write a job's events as a Perfetto trace or as CSV",
+    "token": "create, list or revoke teams' tokens",
+    "webhook": "set, list or remove teams' webhooks",
     "doctor": "check that this node is ready to be watched",
     "demo": "train a small job that meets a fault, and diagnose it",
 }
@@ -63,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = args.execute(args)
         if sys.stdout is not None:
             sys.stdout.flush()
-    except UserError as error:
+    except (UserError, RemoteError) as error:
         print("rankwatch:", *map(printable, str(error).splitlines()), file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -10,6 +10,7 @@ from typing import Any
 from rankwatch.cli import UserError
 from rankwatch.protocol.metadata import MAX_SETTING_S
 from rankwatch.protocol.names import check_job_name
+from rankwatch.protocol.teams import check_team_name
 
 _MAX_DAYS = 36_500
 _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MGT])(I?)B?")
@@ -119,6 +120,13 @@ def job(text: str) -> str:
     """Checks a job's name. It raises UserError, because argparse would reword a ValueError."""
     try:
         return check_job_name(text)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def team(text: str) -> str:
+    try:
+        return check_team_name(text)
     except ValueError as error:
         raise UserError(str(error)) from None
 

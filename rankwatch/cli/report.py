@@ -52,6 +52,8 @@ def format_health(health: Mapping[str, Any], server: str = "") -> str:
     """
     size = health["world_size"]
     details = f"{size} rank{'s' * (size != 1)}"
+    if team := health.get("team"):
+        details = f"team {team}, {details}"
     if health.get("attempts", 1) > 1:
         details += f", attempt {health['attempt']} of {health['attempts']}"
     lines = [f"{health['job']}: {health['status']} ({details})"]
@@ -66,7 +68,9 @@ def format_health(health: Mapping[str, Any], server: str = "") -> str:
             lines += ["", f"{finding['kind']}: {finding['summary']}"]
             lines += [f"  {line}" for line in _details(finding)]
             if server:
-                url = finding_page_url(server, health["job"], health["attempt"], finding["id"])
+                url = finding_page_url(
+                    server, health["job"], health["attempt"], finding["id"], team
+                )
                 lines.append(f"  link: {url}")
     closed = [finding for finding in health["findings"] if not finding["open"]]
     if closed:
@@ -82,13 +86,24 @@ def format_health(health: Mapping[str, Any], server: str = "") -> str:
 def format_jobs(jobs: Sequence[Mapping[str, Any]]) -> str:
     if not jobs:
         return "No jobs yet. Start one with `rankwatch run -- COMMAND`."
-    width = max(len("JOB"), *(len(job["job"]) for job in jobs))
-    rows: list[tuple[Any, ...]] = [("JOB", "STATUS", "RANKS", "FINDING")]
-    rows += [(job["job"], job["status"], job["world_size"], job.get("summary")) for job in jobs]
+    names = [("JOB", "TEAM"), *((job["job"], job.get("team") or "-") for job in jobs)]
+    columns = 2 if any(job.get("team") for job in jobs) else 1
+    labels = _aligned([each[:columns] for each in names])
+    rows: list[tuple[Any, ...]] = [("STATUS", "RANKS", "FINDING")]
+    rows += [(job["status"], job["world_size"], job.get("summary")) for job in jobs]
     return "\n".join(
-        printable(f"{name:{width}}  {status:8}  {size:>5}  {summary or ''}".rstrip())
-        for name, status, size, summary in rows
+        printable(f"{label}  {status:8}  {size:>5}  {summary or ''}".rstrip())
+        for label, (status, size, summary) in zip(labels, rows, strict=True)
     )
+
+
+def format_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(printable(line.rstrip()) for line in _aligned([headings, *rows]))
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)) for row in rows]
 
 
 def _lasted(finding: Mapping[str, Any]) -> str:

@@ -151,7 +151,7 @@ def execute(args: argparse.Namespace) -> int:
         kill_after_s=args.kill_after if args.on_hang == "kill" and url else 0.0,
     )
     if url:
-        say(f"watching {job} at {job_page_url(url, job)}")
+        say(f"watching {job} at {job_page_url(url, job, team=settings.team)}")
     if is_partial:
         say(_ONE_VIEW)
     if record:

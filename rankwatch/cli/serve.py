@@ -10,13 +10,14 @@ import ssl
 import sys
 from errno import EADDRINUSE
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, get_args
 from urllib.parse import urlsplit
 
 from rankwatch.cli import UserError, options
 from rankwatch.protocol.endpoint import DEFAULT_PORT, check_server_url, check_token
 from rankwatch.protocol.own_server import LOOPBACK, expected_port
 from rankwatch.protocol.sockets import is_own, owner_of_listener
+from rankwatch.protocol.webhooks import WebhookFormat, check_webhook_url
 
 _BACKLOG = 4096  # after an outage, every host's agent connects at once
 _HOST_NAME = re.compile(r"[a-z0-9_.-]+|\*")
@@ -40,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH_OR_URL",
         help="a SQLite file or a postgresql:// URL; else ~/.local/share/rankwatch/rankwatch.db",
     )
-    add("--token", type=check_token, help="the secret that agents and readers must send")
-    add("--read-token", type=check_token, help="a second secret, which can only read")
+    add("--token", type=check_token, help="the administrator's secret, which can do everything")
+    add("--read-token", type=check_token, help="a second secret, which reads every job")
     add_seconds("--hang-after", default=10, help="how long ranks may wait without progress")
     add_seconds("--startup-after", default=60, help="how long a rendezvous may take")
     add_days(
@@ -81,15 +82,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tls-key", metavar="FILE", help="its key, unless that file holds it too")
     add(
         "--webhook",
-        type=_webhook_url,
+        type=check_webhook_url,
         metavar="URL",
         help="post there when a finding opens and when it closes",
     )
     add(
         "--webhook-format",
-        type=options.one_of("json", "slack"),
-        metavar="json|slack",
-        help="else slack for an address of Slack's, and json for any other",
+        type=options.one_of(*get_args(WebhookFormat)),
+        metavar="|".join(get_args(WebhookFormat)),
+        help="else that of the service which the address names, and json for any other",
     )
     # For the server that `rankwatch run` starts.
     parser.add_argument("--fd", type=int, help=argparse.SUPPRESS)
@@ -163,17 +164,6 @@ def _public_url(text: str) -> str:
     if sub_path in _OUR_FOLDERS:
         raise ValueError(f"the server has a {sub_path} of its own; choose another sub-path")
     return url
-
-
-def _webhook_url(text: str) -> str:
-    """Checks a webhook's address, which needs a scheme and may have a query. Never echoes it."""
-    try:
-        url = urlsplit(text)
-        check_server_url(f"{url.scheme}://{url.netloc}")
-        check_token(text)
-    except ValueError:
-        raise ValueError("must be an http:// or https:// address, with no user or space") from None
-    return text
 
 
 def _check_tokens(args: argparse.Namespace) -> None:

@@ -8,14 +8,15 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlencode
 
 from rankwatch.cli import UserError, options
-from rankwatch.cli.remote import RemoteError, add_server_options, get_json, job_path, not_rankwatch
+from rankwatch.cli.remote import RemoteError, add_server_options, add_team_option, not_rankwatch
 from rankwatch.cli.report import exit_status, format_health, format_jobs, print_text, printable
+from rankwatch.client.rest.api import Api
+from rankwatch.protocol.teams import NO_TEAM
 
 _PERIOD_S = 1.0
-_JOBS = "/api/v1/jobs?order=trouble"
+_TIMEOUT_S = 10.0
 _ENDED = ("finished", "failed")
 _STUCK = ("hung", "failed")
 
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "job", nargs="?", type=options.job, metavar="JOB", help="without one, all jobs are listed"
     )
     add_server_options(parser)
+    add_team_option(parser)
     parser.add_argument("--attempt", type=int, metavar="N", help="instead of the latest attempt")
     parser.add_argument("--json", action="store_true", help="print the API's document")
     parser.add_argument(
@@ -64,19 +66,20 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _fetch(args: argparse.Namespace) -> Document:
-    first_path = _JOBS if args.job is None else job_path(args.job, "health", attempt=args.attempt)
-    document: Document = get_json(args.server, first_path, args.token)
-    while cursor := document.get("next_cursor"):
-        page = get_json(args.server, f"{_JOBS}&{urlencode({'cursor': cursor})}", args.token)
-        document = page | {"jobs": document["jobs"] + page["jobs"]}
-    return document
+    api = Api(args.server, args.token, timeout_s=_TIMEOUT_S)
+    if args.job is None:
+        return api.jobs(order="trouble", team=args.team)
+    return api.health(args.job, attempt=args.attempt, team=args.team)
 
 
 def _format(document: Document, args: argparse.Namespace) -> str:
     if args.job is None:
-        rows = Counter(job["job"] for job in document["jobs"])
+        rows = Counter((job["job"], job.get("team")) for job in document["jobs"])
         return format_jobs(
-            [_numbered(job) if rows[job["job"]] > 1 else job for job in document["jobs"]]
+            [
+                _numbered(job) if rows[job["job"], job.get("team")] > 1 else job
+                for job in document["jobs"]
+            ]
         )
     others = [
         f"Also running under this name: --attempt {each['attempt']}, which is {each['status']}."
@@ -114,7 +117,7 @@ def _signature(job: Document) -> object:
         [each[field] for field in ("id", "kind", "open", "culprits")]
         for each in job.get("findings", ())
     ]
-    return job["job"], job["attempt"], job["status"], findings
+    return job["job"], job.get("team"), job["attempt"], job["status"], findings
 
 
 def _poll(args: argparse.Namespace) -> Iterator[Document]:
@@ -131,6 +134,8 @@ def _poll(args: argparse.Namespace) -> Iterator[Document]:
                 print(f"rankwatch: waiting: {printable(last_error)}", file=sys.stderr, flush=True)
         else:
             last_error = ""
+            if args.job is not None:  # a job of this name that another team starts is not ours
+                args.team = document.get("team") or NO_TEAM
             yield document
         time.sleep(_PERIOD_S)
 

@@ -1,6 +1,6 @@
 """The server's default address and paths, and checks of a given address and token."""
 
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 DEFAULT_PORT = 8642
 DEFAULT_SERVER = f"http://127.0.0.1:{DEFAULT_PORT}"
@@ -27,11 +27,12 @@ def check_token(token: str) -> str:
     return token
 
 
-def job_page_url(server: str, job: str, attempt: int | None = None) -> str:
+def job_page_url(server: str, job: str, attempt: int | None = None, team: str | None = None) -> str:
     """The job's page in the dashboard. Without an attempt, it follows the job's restarts."""
-    return f"{server}/jobs/{quote(job, safe='')}" + (f"?attempt={attempt}" if attempt else "")
+    query = urlencode({key: each for key, each in (("team", team), ("attempt", attempt)) if each})
+    return f"{server}/jobs/{quote(job, safe='')}" + (query and f"?{query}")
 
 
-def finding_page_url(server: str, job: str, attempt: int, finding_id: int) -> str:
+def finding_page_url(server: str, job: str, attempt: int, finding_id: int, team: str | None) -> str:
     """A page that shows this finding, also after it has closed or the job has restarted."""
-    return f"{job_page_url(server, job, attempt)}&finding={finding_id}"
+    return f"{job_page_url(server, job, attempt, team)}&finding={finding_id}"

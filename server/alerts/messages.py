@@ -1,23 +1,14 @@
-"""Builds the webhook's messages: a plain JSON document, and the same in Slack's shape."""
+"""Builds a webhook's message as a plain JSON document."""
 
-import html
-import re
 from dataclasses import replace
-from typing import Any
 
 from rankwatch.protocol.endpoint import finding_page_url
-from rankwatch.protocol.names import content_id, storable
-from rankwatch.server.analysis import wording
+from rankwatch.protocol.names import content_id
 from rankwatch.server.analysis.findings import Finding, Record
 from rankwatch.server.analysis.rules import finding_document
 from rankwatch.server.store import Job, Transition
 from rankwatch.server.store.availability import DatabaseOutage
 from rankwatch.server.store.verdicts import to_json
-
-Document = dict[str, Any]
-
-_MAX_SLACK_CHARS = 3000  # of a section's text
-_CUT_ENTITY = re.compile(r"&[a-z]*(?=…$)")
 
 
 def describe(dashboard_url: str, transition: Transition, now_us: int) -> str:
@@ -25,8 +16,8 @@ def describe(dashboard_url: str, transition: Transition, now_us: int) -> str:
     job, record = transition.job, transition.record
     if transition.event == "opened":  # it may have closed before it was ever saved
         record = replace(record, closed_us=None)
-    url = finding_page_url(dashboard_url, job.name, job.attempt, record.id)
-    key = (job.name, job.attempt, job.started_us, record.id, transition.event, now_us)
+    url = finding_page_url(dashboard_url, job.name, job.attempt, record.id, job.team)
+    key = (job.team, job.name, job.attempt, job.started_us, record.id, transition.event, now_us)
     return _document(key, url, job, record)
 
 
@@ -50,6 +41,7 @@ def _document(key: tuple[object, ...], url: str, job: Job | None, record: Record
         "id": f"{content_id(*map(str, key)):016x}",
         "event": "opened" if record.open else "closed",
         "job": job and job.name,
+        "team": job.team or None if job else None,
         "attempt": job and job.attempt,
         "status": job.status if job else "unknown",
         "world_size": job and job.world_size,
@@ -57,36 +49,3 @@ def _document(key: tuple[object, ...], url: str, job: Job | None, record: Record
         "finding": finding_document(record),
     }
     return to_json(message)
-
-
-def for_slack(message: Document) -> Document:
-    """Convert it for Slack. A job's text stays plain, so it cannot link or ping anyone."""
-    finding = message["finding"]
-    kind = finding["kind"].replace("_", " ")
-    subject = message["job"] or "rankwatch"
-    status = f" The job is {message['status']}." if message["job"] else ""
-    if message["event"] == "opened":
-        headline = f"🔴 {subject}: {kind}.{status}"
-        paragraphs = [headline, finding["summary"], finding["advice"]]
-    else:
-        lasted = finding.get("lasted_s")  # a message that waits since an upgrade has none
-        after = f" after {wording.duration(round(lasted) * 1e6)}" if lasted and lasted >= 1 else ""
-        headline = f"🟢 {subject}: {kind} is over{after}.{status}"
-        paragraphs = [headline, f"It was: {finding['summary']}"]
-    texts: list[Document] = [
-        {"type": "plain_text", "text": _escaped(each), "emoji": False}
-        for each in paragraphs
-        if each
-    ]
-    link = f"<{_escaped(message['url'])}|Open in rankwatch>"
-    texts.append({"type": "mrkdwn", "text": link, "verbatim": True})
-    return {
-        "text": _escaped(" ".join(paragraphs[:2])),  # for notifications
-        "mrkdwn": False,
-        "unfurl_links": False,
-        "blocks": [{"type": "section", "text": text} for text in texts],
-    }
-
-
-def _escaped(text: str) -> str:
-    return _CUT_ENTITY.sub("", storable(html.escape(text, quote=False), _MAX_SLACK_CHARS))

@@ -13,7 +13,7 @@ from starlette.types import Scope
 
 from rankwatch.protocol.endpoint import INGEST_PATH
 from rankwatch.protocol.sockets import is_own, owner_of_connection
-from rankwatch.protocol.teams import NO_TEAM, Role
+from rankwatch.protocol.teams import NO_TEAM, Role, team_of_token
 from rankwatch.server.api.errors import error_response
 from rankwatch.server.store.tokens import StoredToken
 
@@ -74,6 +74,8 @@ class Authorizer:
                 return _unauthorized("the token has been revoked")
             return Caller(team_token.team, team_token.role)
         if not self.token:
+            if self.allow_anonymous and team_of_token(bearer_token(scope)):
+                return _unauthorized("the token is wrong")  # or a team's job would be open to all
             # The database may be that of a server with teams, whose jobs are not for everyone.
             return Caller(NO_TEAM if self.allow_anonymous else None, "admin", has_token=False)
         given = bearer_token(scope).encode("latin-1")

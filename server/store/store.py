@@ -29,7 +29,7 @@ from rankwatch.server.store.reader import Reader
 from rankwatch.server.store.rows import Job, Steps, ValidBatch, WriteResult
 from rankwatch.server.store.upgrade import upgrade
 from rankwatch.server.store.verdicts import write_verdict
-from rankwatch.server.store.webhook_outbox import BodyOf, add_message
+from rankwatch.server.store.webhook_outbox import BodyOf, add_messages
 
 
 class Store:
@@ -37,7 +37,8 @@ class Store:
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.outbox_body: BodyOf | None = None  # if set, each saved transition queues a message
+        self.outbox_body: BodyOf | None = None  # if set, each saved transition queues messages
+        self.has_own_webhook = False  # whether one goes to the server's, besides the team's
 
     @classmethod
     def open(cls, location: str) -> "Store":
@@ -141,7 +142,7 @@ class Store:
             )
             if self.outbox_body is not None:
                 for transition in transitions:
-                    add_message(connection, transition, self.outbox_body)
+                    add_messages(connection, transition, self.outbox_body, self.has_own_webhook)
         return job.settled
 
     def import_job(self, batches: Iterable[ValidBatch], verdict: Verdict) -> Job:

@@ -1,14 +1,15 @@
-"""The webhook's outbox. A message is written with its verdict, and any replica may send it."""
+"""The webhooks' outbox. A message is written with its verdict, and any replica may send it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server import clock
 from rankwatch.server.store.database import Database
 from rankwatch.server.store.rows import Transition
-from rankwatch.server.store.schema import outbox
+from rankwatch.server.store.schema import outbox, team_webhooks
 
 BodyOf = Callable[[Transition, int], str]  # given the time
 
@@ -17,6 +18,7 @@ _EARLIER = outbox.alias("earlier")
 _IS_NEXT = ~sa.exists().where(
     _EARLIER.c.job_id == outbox.c.job_id,
     _EARLIER.c.finding_id == outbox.c.finding_id,
+    _EARLIER.c.team == outbox.c.team,
     _EARLIER.c.number < outbox.c.number,
     _EARLIER.c.due_us.is_not(None),
 )
@@ -30,28 +32,46 @@ class OutboxMessage:
     created_us: int
     tries: int  # with the one that has claimed it
     body: str
+    team: str = NO_TEAM  # whose webhook it goes to
 
 
-def add_message(connection: sa.Connection, transition: Transition, body_of: BodyOf) -> None:
-    """Queue a message. The transaction holds the job's row, so no other takes the same number."""
+def add_messages(
+    connection: sa.Connection, transition: Transition, body_of: BodyOf, to_server: bool
+) -> None:
+    """Queue a message for the webhook of the job's team, if it has one, and for the server's.
+
+    The transaction holds the job's row, so no other takes the same number.
+    """
+    teams = [NO_TEAM] if to_server else []
+    if team := transition.job.team:
+        teams += connection.scalars(sa.select(team_webhooks.c.team).filter_by(team=team))
+    if not teams:
+        return
     now_us = clock.now_us()
-    body = body_of(transition, now_us)
-    job_id, finding_id = transition.job.id, transition.record.id
-    of_finding = (outbox.c.job_id == job_id, outbox.c.finding_id == finding_id)
-    last = connection.scalar(sa.select(sa.func.max(outbox.c.number)).where(*of_finding)) or 0
-    number = last + 1
-    if number % 2 != (transition.event == "opened"):  # the other came while there was no webhook
-        number += 1
-    row = {"job_id": job_id, "finding_id": finding_id, "number": number, "body": body}
-    connection.execute(outbox.insert().values(**row, created_us=now_us, tries=0, due_us=now_us))
+    row = {"body": body_of(transition, now_us), "created_us": now_us, "tries": 0, "due_us": now_us}
+    for team in teams:
+        key = {"job_id": transition.job.id, "finding_id": transition.record.id, "team": team}
+        last = sa.select(sa.func.max(outbox.c.number)).filter_by(**key)
+        number = (connection.scalar(last) or 0) + 1
+        if number % 2 != (transition.event == "opened"):  # the other came with no webhook set
+            number += 1
+        connection.execute(outbox.insert().values(**key, **row, number=number))
 
 
-def claim_message(database: Database, now_us: int, until_us: int) -> OutboxMessage | None:
+def teams_with_due_messages(database: Database, now_us: int) -> list[str]:
+    due = sa.select(outbox.c.team).where(outbox.c.due_us <= now_us, outbox.c.team != NO_TEAM)
+    with database.reading() as connection:
+        return list(connection.scalars(due.where(_IS_NEXT).distinct()))
+
+
+def claim_message(
+    database: Database, now_us: int, until_us: int, team: str = NO_TEAM
+) -> OutboxMessage | None:
     """Take the message that has been due longest. No other replica takes it until `until_us`."""
     query = (
         sa.select(*outbox.c["job_id", "finding_id", "number", "created_us"])
-        .add_columns(outbox.c.tries + 1, outbox.c.body)
-        .where(outbox.c.due_us <= now_us, _IS_NEXT)
+        .add_columns(outbox.c.tries + 1, outbox.c.body, outbox.c.team)
+        .where(outbox.c.due_us <= now_us, outbox.c.team == team, _IS_NEXT)
         .order_by(outbox.c.due_us, outbox.c.job_id, outbox.c.finding_id)
         .limit(1)
     )
@@ -83,4 +103,5 @@ def _update(message: OutboxMessage) -> sa.Update:
         outbox.c.job_id == message.job_id,
         outbox.c.finding_id == message.finding_id,
         outbox.c.number == message.number,
+        outbox.c.team == message.team,
     )

@@ -61,7 +61,7 @@ def test_serve_and_status_meet_on_another_port_and_send_the_other_user_nothing(
     theirs, tmp_path, monkeypatch, capsys
 ):
     port = theirs.getsockname()[1]
-    monkeypatch.setattr(remote, "DEFAULT_PORT", port)
+    monkeypatch.setattr("rankwatch.client.rest.http.DEFAULT_PORT", port)
     assert main(["status", "--token", "s3cret"]) == 2
     program = (
         f"from rankwatch.cli import main, serve; serve.DEFAULT_PORT = {port}; main.main(['serve'])"
@@ -75,7 +75,7 @@ def test_serve_and_status_meet_on_another_port_and_send_the_other_user_nothing(
 
 @needs_root
 def test_a_port_that_another_user_takes_later_gets_no_request(monkeypatch):
-    monkeypatch.setattr(remote, "DEFAULT_PORT", port := free_port())
+    monkeypatch.setattr("rankwatch.client.rest.http.DEFAULT_PORT", port := free_port())
     url = remote.default_server()
     assert urlsplit(url).port == port
     with as_user(OTHER_UID):

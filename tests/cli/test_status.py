@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from rankwatch.cli.main import main
-from rankwatch.cli.status import _JOBS, Watchdog
+from rankwatch.cli.status import Watchdog
 from rankwatch.protocol.metadata import Ending
 from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server.analysis.findings import Finding, Record, Verdict
@@ -124,7 +124,7 @@ def test_an_error_is_one_line_and_status_2(url, capsys, arguments, words):
 
 
 def test_all_pages_of_the_list_are_read_and_trouble_comes_first(url, capsys, monkeypatch):
-    monkeypatch.setattr("rankwatch.cli.status._JOBS", _JOBS + "&limit=2")
+    monkeypatch.setattr("rankwatch.client.rest.api._PAGE_ITEMS", 2)
     assert main(["status", "--server", url, "--json"]) == 0
     statuses = [job["status"] for job in json.loads(capsys.readouterr().out)["jobs"]]
     assert (sorted(statuses), statuses[0]) == (sorted(EXIT_STATUS), "hung")

@@ -1,14 +1,19 @@
 """The routes with which the server's administrator manages teams' tokens and webhooks."""
 
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Request
 from starlette.concurrency import run_in_threadpool
 
+from rankwatch.protocol.teams import TEAM_PATTERN
+from rankwatch.protocol.webhooks import check_webhook_url, format_of_url
 from rankwatch.server.api import schemas
 from rankwatch.server.api.errors import documented
 from rankwatch.server.api.scope import require_administrator
-from rankwatch.server.store import tokens
+from rankwatch.server.store import team_webhooks, tokens
+
+_Team = Annotated[str, Path(pattern=f"^{TEAM_PATTERN}$")]
 
 router = APIRouter(
     prefix="/api/v1",
@@ -43,3 +48,39 @@ async def revoke_token(
         raise HTTPException(404, "no token has this id")
     await request.app.state.tokens.reload()
     return schemas.Token(**vars(stored))
+
+
+@router.get("/webhooks")
+def list_webhooks(request: Request) -> schemas.WebhookList:
+    """The teams' webhooks, without their addresses."""
+    stored = team_webhooks.read_webhooks(request.app.state.store.database)
+    return schemas.WebhookList(webhooks=list(map(_shown, stored.values())))
+
+
+@router.put("/webhooks/{team}", responses=documented(400, 404))
+def set_webhook(
+    request: Request, team: _Team, wanted: schemas.WebhookRequest
+) -> schemas.TeamWebhook:
+    """Post the findings of a team's jobs there too. The team may not set it, since the server
+    can reach addresses that the team cannot."""
+    try:
+        webhook = team_webhooks.StoredWebhook(team, check_webhook_url(wanted.url), wanted.format)
+    except ValueError as error:
+        raise HTTPException(422, f"url: {error}") from None
+    if not team_webhooks.set_webhook(request.app.state.store.database, webhook):
+        raise HTTPException(404, f"no team is named {team!r}; create a token for it first")
+    return _shown(webhook)
+
+
+@router.delete("/webhooks/{team}", responses=documented(404))
+def remove_webhook(request: Request, team: _Team) -> schemas.TeamWebhook:
+    """Remove a team's webhook, and the messages that wait for it."""
+    if (removed := team_webhooks.remove_webhook(request.app.state.store.database, team)) is None:
+        raise HTTPException(404, f"team {team!r} has no webhook")
+    return _shown(removed)
+
+
+def _shown(webhook: team_webhooks.StoredWebhook) -> schemas.TeamWebhook:
+    host = urlsplit(webhook.url).hostname or ""
+    format = webhook.format or format_of_url(webhook.url)
+    return schemas.TeamWebhook(team=webhook.team, host=host, format=format)

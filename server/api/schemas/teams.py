@@ -3,6 +3,7 @@
 from pydantic import BaseModel, Field
 
 from rankwatch.protocol.teams import TEAM_PATTERN, Role
+from rankwatch.protocol.webhooks import WebhookFormat
 
 
 class TokenRequest(BaseModel):
@@ -26,3 +27,18 @@ class NewToken(Token):
 
 class TokenList(BaseModel):
     tokens: list[Token] = Field(description="With the revoked ones.")
+
+
+class WebhookRequest(BaseModel):
+    url: str = Field(description="An http:// or https:// address. It cannot be read again.")
+    format: WebhookFormat | None = Field(None, description="If null, the address decides.")
+
+
+class TeamWebhook(BaseModel):
+    team: str
+    host: str = Field(description="The rest of the address is a secret.")
+    format: WebhookFormat
+
+
+class WebhookList(BaseModel):
+    webhooks: list[TeamWebhook]

@@ -185,7 +185,7 @@ def test_a_message_is_not_repeated_for_an_outage_of_the_database(sqlite, receive
         finish(*arguments)
 
     back, finish = False, finish_try
-    monkeypatch.setattr("rankwatch.server.alerts.notifier.finish_try", away)
+    monkeypatch.setattr("rankwatch.server.alerts.sender.finish_try", away)
     notifier = notifier_of(sqlite, receiver)
     save(sqlite, OPEN)
     with pytest.raises(UnavailableError):

@@ -1,0 +1,1 @@
+"""Reads a server's REST API, for the commands, for scripts and for notebooks."""
