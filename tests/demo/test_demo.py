@@ -74,12 +74,13 @@ def test_with_a_server_the_job_appears_there_and_is_not_left_hung(tmp_path):
         assert "needs a token" in refused.stderr
 
         environment = {**os.environ, "TMPDIR": str(scratch), "RANKWATCH_TOKEN": "secret"}
-        result = run("forked-lock", "--exit", "--server", server.url, env=environment)
+        result = run("awaited-future", "--exit", "--server", server.url, env=environment)
         assert (result.returncode, result.stderr) == (0, "")
         (job,) = server.get("/api/v1/jobs")["jobs"]
-        assert (job["job"][:17], job["kind"]) == ("demo-forked-lock-", "stall")
+        assert (job["job"][:-4], job["kind"]) == ("demo-awaited-future-", "stall")
         assert f"link: {server.url}/jobs/{job['job']}?attempt=1&finding=1" in result.stdout
-        server.wait_for_health(job["job"], lambda health: health["status"] == "failed", 20)
+        ended = server.wait_for_health(job["job"], lambda health: health["status"] == "failed", 20)
+        assert ended["findings"][0]["evidence"]["stuck_s"] < 50  # by the demo's own threshold
     assert leftovers(scratch) == []
 
 
