@@ -6,15 +6,16 @@ events on each rank. Every time is drawn at random, so no two blocks are alike.
 """
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from rankwatch.protocol.batch import HostState, Origin
+from rankwatch.client.agent.export.summaries import StreamSummaries
+from rankwatch.protocol.batch import Batch, Clock, HostState, Origin
 from rankwatch.protocol.blocks import encode_columns
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.metadata import Group, Metadata, Process, Site
+from rankwatch.protocol.metadata import Connection, Group, Metadata, Process, Site
 from rankwatch.protocol.names import content_id, format_ranks
 from rankwatch.protocol.tables import CALL, HEARTBEAT, LANE, LEAKS, Column, Table
 from rankwatch.protocol.vocabulary import (
@@ -28,7 +29,7 @@ from rankwatch.protocol.vocabulary import (
     State,
 )
 from rankwatch.server.analysis import Limits
-from rankwatch.server.ingest.route import report_period_s
+from rankwatch.server.monitor.report_period import report_period_s
 
 PER_HOST = 8
 STEP_US = 1_000_000
@@ -36,7 +37,7 @@ BOOT_US = 5_000_000_000  # the hosts' monotonic clocks, when step 0 begins
 TENSOR, DATA, WORLD, SEND, RECV, MARK = range(6)  # lanes
 _LOOK_US = 500  # an agent looks this far into a slot, when nothing in it has finished
 _STRAGGLE_US = 15_000
-_KEPT_STEPS = 3
+_SCATTER = 1_000_003  # a prime, so that neighbours do not report at the same time
 
 
 @dataclass(frozen=True)
@@ -86,15 +87,38 @@ class Report:
     taken_us: int
     state: HostState
     metadata: list[Metadata]
-    blocks: list[tuple[int, bytes]]
+    blocks: list[tuple[int, bytes]]  # in a large job, each is followed by its summary
     events: int
 
 
+@dataclass(frozen=True)
+class WrongCall:
+    """Once, a rank's first call on a lane in a step has another dtype. Nothing hangs."""
+
+    rank: int
+    lane: int
+    step: int
+
+    @property
+    def slot(self) -> int:
+        return self.step * EVENTS_A_STEP + int(_IN_LANE[self.lane].argmax())
+
+
 class Cluster:
-    """In the last call of `stall_step`, all ranks wait for `culprit`, which never enters it."""
+    """In the last call of `stall_step`, all ranks wait for `culprit`, which never enters it.
+
+    With a `slowdown`, steps and reports are so many times further apart. Calls take as long.
+    """
 
     def __init__(
-        self, job: str, ranks: int, *, stall_step: int | None = None, straggler: int | None = None
+        self,
+        job: str,
+        ranks: int,
+        *,
+        stall_step: int | None = None,
+        straggler: int | None = None,
+        wrong_calls: Sequence[WrongCall] = (),
+        slowdown: int = 1,
     ) -> None:
         if ranks < 2 * PER_HOST or ranks % (2 * PER_HOST):
             raise ValueError(f"the number of ranks must be a multiple of {2 * PER_HOST}")
@@ -103,12 +127,14 @@ class Cluster:
         self._stages = 4 if self.hosts % 4 == 0 else 2
         self._stall = np.inf if stall_step is None else (stall_step + 1) * EVENTS_A_STEP - 1
         self._straggler = straggler
+        self._wrong_calls, self._slowdown = wrong_calls, slowdown
         self._random = np.random.default_rng(ranks)
         launch = uuid.uuid4().hex[:12]
         self._origins = [
             Origin(job, uuid.uuid4().hex[:16], f"node-{host:04}", ranks, launch)
             for host in range(self.hosts)
         ]
+        self._summaries = [StreamSummaries() for _ in range(self.hosts)]
         self._groups: dict[range, Group] = {}
         self._calls = [self._calls_of(host) for host in range(self.hosts)]
         self._lanes = [self._lanes_of(host) for host in range(self.hosts)]
@@ -116,36 +142,53 @@ class Cluster:
     @property
     def stall_us(self) -> int:
         """When the ranks begin to wait for the culprit."""
-        step, slot = divmod(int(self._stall), EVENTS_A_STEP)
-        return BOOT_US + step * STEP_US + int(_SLOT_START_US[slot])
+        return self.start_us(int(self._stall))
 
-    def reports(self, seconds: int) -> Iterator[Report]:
+    def start_us(self, slot: int) -> int:
+        step, slot = divmod(slot, EVENTS_A_STEP)
+        return self.time_us(step * STEP_US + int(_SLOT_START_US[slot]))
+
+    def time_us(self, elapsed_us: int) -> int:
+        """What the hosts' clocks read when, at full speed, so much time would have passed."""
+        return BOOT_US + elapsed_us * self._slowdown
+
+    def ends_of(self, wrong: WrongCall) -> set[int]:
+        return {wrong.rank, self._peer(wrong.rank, wrong.lane)} - {NO_PEER}
+
+    def stream_of(self, rank: int) -> str:
+        return self._origins[rank // PER_HOST].stream
+
+    def reports(self, seconds: int, hosts: range | None = None) -> Iterator[Report]:
         """In the order in which they are due, with the hosts spread evenly. Each reports as often
         as a server with the default settings asks, but at most once a second."""
-        times = np.zeros((self.ranks, _KEPT_STEPS * EVENTS_A_STEP, 4), np.int64)
+        longest_s = max(1, int(self._period_s(is_moving=True)))
+        steps = longest_s + 2
+        times = np.zeros((self.ranks, steps * EVENTS_A_STEP, 4), np.int32)  # within their steps
         due, sent = [0] * self.hosts, [0] * self.hosts  # each host's next second and slot
         for second in range(seconds):
             if second * EVENTS_A_STEP <= self._stall:
                 times[:, :-EVENTS_A_STEP] = times[:, EVENTS_A_STEP:]
-                times[:, -EVENTS_A_STEP:] = self._times_of(second)
-                window = (second + 1 - _KEPT_STEPS) * EVENTS_A_STEP
-            for host in range(self.hosts):
+                times[:, -EVENTS_A_STEP:] = self._times_in_a_step()
+                window = (second + 1 - steps) * EVENTS_A_STEP
+                starts_us = self.time_us(STEP_US * np.arange(second + 1 - steps, second + 1))
+            for host in sorted(hosts or range(self.hosts), key=lambda h: h * _SCATTER % self.hosts):
                 if due[host] == second:
                     own = times[host * PER_HOST : (host + 1) * PER_HOST]
+                    own = (own + starts_us.repeat(EVENTS_A_STEP)[:, None]) * (own != 0)
                     report = self._report(host, second, sent[host], own, window)
-                    period_s = report_period_s(
-                        self.ranks, Limits().hang_after_s, is_moving=report.events > 0
-                    )
-                    due[host] += max(1, int(period_s)) if second or host % 2 else 1
+                    period_s = max(1, int(self._period_s(is_moving=report.events > 0)))
+                    due[host] += period_s if second else 1 + host % longest_s
                     sent[host] += report.events // PER_HOST
                     yield report
 
+    def _period_s(self, *, is_moving: bool) -> float:
+        return report_period_s(self.ranks, Limits().hang_after_s, is_moving=is_moving)
+
     def _report(self, host: int, second: int, first: int, times: Column, window: int) -> Report:
         """`times` begin at the slot `window`, and `first` is the first that it has not sent."""
-        phase_us = _LOOK_US + (STEP_US - _LOOK_US) * host // self.hosts
+        phase_us = _LOOK_US + (STEP_US - _LOOK_US) * (host * _SCATTER % self.hosts) // self.hosts
         slot = int(np.searchsorted(_SLOT_START_US, phase_us - _LOOK_US, side="right")) - 1
-        second_us = BOOT_US + second * STEP_US
-        taken_us = second_us + int(_SLOT_START_US[slot]) + _LOOK_US
+        taken_us = self.start_us(second * EVENTS_A_STEP + slot) + _LOOK_US
         end = int(min(second * EVENTS_A_STEP + slot, self._stall))
         blocks = []
         if first < end:
@@ -153,17 +196,16 @@ class Cluster:
                 host, np.arange(first, end), times[:, first - window : end - window]
             )
             blocks.append((second + 1, encode_columns(events)))
-        return Report(
-            self._origins[host],
-            second_us + phase_us,
-            taken_us,
-            self._state(host, end, times[:, end - window - 1 : end - window + 1], taken_us),
-            [] if second else self._introductions(host),
-            blocks,
-            max(end - first, 0) * PER_HOST,
-        )
+        state = self._state(host, end, times[:, end - window - 1 : end - window + 1], taken_us)
+        metadata = [] if second else self._introductions(host)
+        batch = Batch(self._origins[host], Clock(taken_us, 0, 0), state, metadata, blocks)
+        summaries = self._summaries[host]
+        blocks = summaries.add_to(batch).blocks
+        summaries.is_wanted = self.ranks > Limits().summarize_above_ranks  # as the answer says
+        due_us, count = self.time_us(second * STEP_US + phase_us), max(end - first, 0) * PER_HOST
+        return Report(batch.origin, due_us, taken_us, state, metadata, blocks, count)
 
-    def _times_of(self, step: int) -> Column:
+    def _times_in_a_step(self) -> Column:
         """By rank and slot: when it was enqueued, started, waited for and finished."""
         shape = (self.ranks, EVENTS_A_STEP)
         noise = self._random.standard_exponential((3, *shape), np.float32)
@@ -182,7 +224,7 @@ class Cluster:
             finished[:, _IN_LANE[lane]] = last.reshape(self.ranks, -1)
         finished += _SLOT_US * 0.25 + np.minimum(noise[2] * 15, 150)
         times = np.stack([enqueued, started, started, finished], axis=2).astype(np.int64)
-        times += (BOOT_US + step * STEP_US + _SLOT_START_US)[:, None]
+        times += _SLOT_START_US[:, None] * self._slowdown + 1  # 0 would mean "not yet"
         times[:, ~_IN_LANE[WORLD], 2] = 0  # only there does a thread wait, for the loss
         return times
 
@@ -196,6 +238,11 @@ class Cluster:
         numbers[2] = step + 1
         numbers[3] = (step * _A_STEP[lane] + _BEFORE_SLOT[lane, slot] + 1) * (lane != MARK)
         numbers[4:] = times.transpose(2, 0, 1)
+        for wrong in self._wrong_calls:
+            if wrong.rank // PER_HOST == host and slots[0] <= wrong.slot <= slots[-1]:
+                at = (0, wrong.rank % PER_HOST, wrong.slot - slots[0])
+                calls = np.append(calls, calls[numbers[at]])
+                calls["dtype"][-1], numbers[at] = Dtype.FLOAT16, len(calls) - 1
         events = Events(calls, numbers.reshape(8, -1))
         return events if len(events) >= len(calls) else events.compacted()
 
@@ -273,4 +320,13 @@ class Cluster:
             *{self._group(rank, lane) for rank in ranks for lane in (TENSOR, DATA, WORLD)},
             *(Site(content_id(site), site) for site in {call.site for call in _CALLS}),
             *(Process(rank, name, 4000 + rank % PER_HOST, BOOT_US - STEP_US) for rank in ranks),
+            *(
+                Connection(rank, self._group(rank, lane).id, phase, "completed", at_us, length_ns)
+                for rank in ranks
+                for lane, phase, at_us, length_ns in (
+                    (WORLD, "rendezvous", BOOT_US - 900_000, 200_000_000 + 997 * rank),
+                    (TENSOR, "create_group", BOOT_US - 500_000, 100_000_000 + 499 * rank),
+                    (DATA, "create_group", BOOT_US - 300_000, 150_000_000 + 251 * rank),
+                )
+            ),
         ]

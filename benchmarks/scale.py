@@ -1,17 +1,19 @@
-"""What one server process needs to hold a large job, with its analysis, rollups and readers.
+"""What a server needs to hold a large job, with its analysis, rollups and readers.
 
-    python benchmarks/scale.py [--ranks 1024 4096 16384] [--seconds 40] [--db POSTGRESQL_URL]
-                               [--split]
+    python benchmarks/scale.py [--ranks 32768] [--seconds 40] [--json] [--db POSTGRESQL_URL]
+                               [--workers N] [--slowdown N]
 
-The job's blocks are made beforehand, so that making them does not take the server's cores. While
-it runs, a small job stalls and a reader polls. Then the large job stalls too. Without --db, each
-size gets a new SQLite file; with it, the database should be an empty one. With --split, a second
-server does the monitoring, and CPU time and memory are those of both.
+The job's batches are made beforehand, so that making them does not take the server's cores. While
+it runs, some of its ranks make a wrong call, a host reports 20 s late, a small job stalls and a
+reader polls. Then the large job stalls too. Without --db, each size gets a new SQLite file; with
+it, the database should be an empty one. With --slowdown, the job and --hang-after are so many times
+slower, for a job that is too large for this machine.
 """
 
 import argparse
-import heapq
+import gc
 import itertools
+import json
 import multiprocessing
 import re
 import subprocess
@@ -21,7 +23,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -33,40 +35,26 @@ import psutil
 import sqlalchemy as sa
 import uvloop
 from cluster import Cluster
-from load import Packet, Sent, send
+from load import Sent, send
+from scale_plan import HANG_AFTER_S, WARM_UP_S, Plan
 
+from rankwatch.protocol import summary
 from rankwatch.server.store import Store
-from rankwatch.server.store.schema import TABLES, blocks
+from rankwatch.server.store.schema import blocks
 
-HANG_AFTER_S = 10
-WARM_UP_S = 10  # all hosts connect and introduce themselves; the rate is taken after that
-BASELINE_BLOCKS = 64
+BASELINE_BLOCKS = 128
 HEALTH_PERIOD_S = 0.2
 VIEW_PERIOD_S = 1.5
 VIEWS = ("timeline", "timeline", "hosts")  # in turn, much as an open dashboard asks for them
-
-
-@dataclass
-class Plan:
-    seconds: int
-    large: Cluster
-    small: Cluster
-    packets: list[Packet]
-
-    @classmethod
-    def of(cls, ranks: int, seconds: int) -> "Plan":
-        large = Cluster(f"large-{ranks}", ranks, stall_step=seconds)
-        small = Cluster(f"small-{ranks}", 16, stall_step=WARM_UP_S - 1)
-        total_s = seconds + 1 + HANG_AFTER_S + 4
-        both = (large.reports(total_s), small.reports(total_s))
-        reports = heapq.merge(*both, key=lambda each: each.due_us)
-        return cls(seconds, large, small, list(map(Packet.of, reports)))
+GRACE_S = 6  # after the job's last event, by when events must be compared and rolled up
+_UNCOMPARED = re.compile(r"([\d,]+) operations were not compared")
 
 
 @dataclass
 class Seen:
     health_s: list[float] = field(default_factory=list)
     view_s: list[float] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)
     # By job: when each finding was first seen.
     findings: dict[str, dict[tuple[str, tuple[int, ...]], float]] = field(default_factory=dict)
 
@@ -100,14 +88,16 @@ def ask_health(http: httpx.Client, job: str, seen: Seen) -> None:
     response = http.get(f"{job}/health")
     if response.status_code != 404:  # it has yet to report
         seen.health_s.append(time.monotonic() - began_s)
-        for each in response.raise_for_status().json()["findings"]:
+        health = response.raise_for_status().json()
+        seen.notes[job] = health["note"]
+        for each in health["findings"]:
             seen.findings[job].setdefault((each["kind"], tuple(each["culprits"])), time.monotonic())
 
 
 @contextmanager
 def running_server(location: str, *flags: str) -> Iterator[tuple[str, psutil.Process]]:
     command = [sys.executable, "-m", "rankwatch", "serve", "--port", "0", "--db", location]
-    command += ["--hang-after", str(HANG_AFTER_S), *flags]
+    command += flags
     with tempfile.NamedTemporaryFile("r") as log, open(log.name, "a") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output)
         try:
@@ -124,30 +114,51 @@ def running_server(location: str, *flags: str) -> Iterator[tuple[str, psutil.Pro
             print(log.read(), end="", file=sys.stderr)
 
 
-def stored(location: str) -> tuple[int, int]:
-    """The events in the database, and the bytes of all its tables and indexes."""
+def stored_events(location: str) -> int:
     with closing(Store.open(location)) as store, store.database.reading() as connection:
-        events = connection.scalar(sa.select(sa.func.sum(blocks.c.events))) or 0
-        if store.database.is_sqlite:
-            return events, Path(location).stat().st_size
-        sizes = (sa.select(sa.func.pg_total_relation_size(name)) for name in TABLES.tables)
-        return events, sum(connection.scalar(size) for size in sizes)
+        return int(connection.scalar(sa.select(sa.func.sum(blocks.c.events))) or 0)
 
 
-def delay_s(seen: Seen, cluster: Cluster, sent: Sent) -> float:
-    findings = seen.findings[cluster.job]
-    if list(findings) != [("stall", (cluster.culprit,))]:
-        raise SystemExit(f"the findings on {cluster.job} are wrong: {str(list(findings))[:300]}")
-    return min(findings.values()) - sent.moment_s(cluster.stall_us)
+def stall_s(seen: Seen, cluster: Cluster, sent: Sent) -> float:
+    named_s = seen.findings[cluster.job].get(("stall", (cluster.culprit,)), np.inf)
+    return named_s - sent.moment_s(cluster.stall_us)
 
 
-def counted(client: httpx.Client, url: str) -> list[float]:
-    """The events that a server has taken, analysed and rolled up."""
-    metrics = client.get(f"{url}/metrics").text
-    return [
-        float(re.search(rf"^rankwatch_{name}_events_total (.*)", metrics, re.M)[1])
-        for name in ("ingest", "monitor", "rollup")
+def mismatches_s(seen: Seen, plan: Plan, sent: Sent) -> list[float]:
+    found = [
+        (key[1], at_s)
+        for key, at_s in seen.findings[plan.large.job].items()
+        if key[0] == "mismatch"
     ]
+    return [
+        min((at_s for culprits, at_s in found if wrong.rank in culprits), default=np.inf)
+        - sent.moment_s(since_us)
+        for wrong, since_us in plan.mismatches_us.items()
+    ]
+
+
+def wrong_findings(seen: Seen, plan: Plan) -> list[str]:
+    """Those that nothing planted explains. A wrong message is the fault of both its ends."""
+    guilty = {rank for wrong in plan.mismatches_us for rank in plan.large.ends_of(wrong)}
+    right = {("stall", (each.culprit,)) for each in (plan.large, plan.small)}
+    right.add(("silent", plan.late_ranks))
+    return [
+        f"{kind} of {str(culprits)[:80]}"
+        for findings in seen.findings.values()
+        for kind, culprits in findings.keys() - right
+        if kind != "mismatch" or not guilty.issuperset(culprits)
+    ]
+
+
+def counters(url: str, server: psutil.Process) -> dict[str, float]:
+    """The server's counters, and the CPU time of all its processes."""
+    metrics = httpx.get(f"{url}/metrics", timeout=60, trust_env=False).text
+    values = {
+        name: float(value)
+        for name, value in re.findall(r"^rankwatch_(\w+)_total (.*)", metrics, re.M)
+    }
+    cpu_s = sum(sum(each.cpu_times()[:2]) for each in (server, *server.children(recursive=True)))
+    return values | {"cpu_s": cpu_s, "wall_s": time.monotonic()}
 
 
 def peak_memory_mb(process: psutil.Process) -> float:
@@ -155,72 +166,87 @@ def peak_memory_mb(process: psutil.Process) -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
 
-def measure(plan: Plan, location: str, split: bool) -> None:
-    events_before, bytes_before = stored(location)
-    # The server's CPU time, the events taken, analysed and rolled up, and the time.
-    marks: list[tuple[float, ...]] = []
-    with ExitStack() as running:
-        roles = [["--no-monitor"], []] if split else [[]]
-        servers = dict(running.enter_context(running_server(location, *each)) for each in roles)
-        url = next(iter(servers))
+def measure(plan: Plan, location: str, workers: int) -> dict[str, object]:
+    events_before = stored_events(location)
+    flags = ["--hang-after", str(HANG_AFTER_S * plan.slowdown)]
+    flags += ["--workers", str(workers)] if workers > 1 else []
+    with running_server(location, *flags) as (url, server):
         ours, theirs = multiprocessing.Pipe()
         arguments = (url, [plan.large.job, plan.small.job], theirs)
         reader = multiprocessing.Process(target=read, args=arguments, daemon=True)
         reader.start()
         theirs.close()
-        client = httpx.Client(timeout=60, trust_env=False)
-        sent = Sent()
-
-        def mark() -> None:
-            counts = np.sum([counted(client, each) for each in servers], axis=0)
-            cpu_s = sum(sum(each.cpu_times()[:2]) for each in servers.values())
-            marks.append((cpu_s, *counts, time.monotonic()))
-
-        for at_s in (WARM_UP_S, plan.seconds):
-            threading.Timer(at_s, mark).start()
+        sent, marks = Sent(), []
+        for at_s in (WARM_UP_S, plan.seconds, plan.seconds + 1 + GRACE_S):
+            mark = threading.Timer(
+                at_s * plan.slowdown, lambda: marks.append(counters(url, server))
+            )
+            mark.start()
         uvloop.run(send(url, plan.packets, sent))
         ours.send("stop")
         seen: Seen = ours.recv()
-        peak_mb = sum(map(peak_memory_mb, servers.values()))
-    events, size_bytes = np.subtract(stored(location), (events_before, bytes_before))
+        peak_mb = sum(map(peak_memory_mb, (server, *server.children(recursive=True))))
     planned = sum(packet.events for packet in plan.packets)
-    cpu_s, taken, analysed, rolled_up, wall_s = np.subtract(marks[1], marks[0])
-    rate = min(taken, analysed) / cpu_s
-    samples = [data for packet in plan.packets for _, data in packet.blocks]
-    middle = len(samples) // 2
-    slow = baseline.events_a_cpu_second(location, samples[middle : middle + BASELINE_BLOCKS])
-    print(
-        f"{plan.large.ranks} ranks: {events:,} of {planned:,} events stored, "
-        f"{size_bytes / events:.1f} bytes each\n"
-        f"  {taken / wall_s:,.0f} events/s taken, {analysed / wall_s:,.0f} analysed and "
-        f"{rolled_up / wall_s:,.0f} rolled up, on {cpu_s / wall_s:.2f} cores\n"
-        f"  {rate:,.0f} taken and analysed a CPU-second, {rate / slow:.0f} times the "
-        f"{slow:,.0f} of a row an event\n"
-        f"  peak memory {peak_mb:.0f} MB; health p99 {1e3 * np.quantile(seen.health_s, 0.99):.0f} "
-        f"ms of {len(seen.health_s)}; acknowledgement p99 {np.quantile(sent.delays_s, 0.99):.2f} "
-        f"s, {sent.retries} retries; views took {np.median(seen.view_s):.2f} s at the median",
-        flush=True,
-    )
-    print(
-        f"  stall named after {delay_s(seen, plan.small, sent):.1f} s in the small job and "
-        f"{delay_s(seen, plan.large, sent):.1f} s in the large, with --hang-after {HANG_AFTER_S}"
-    )
-    if events != planned:
-        raise SystemExit("events were lost or stored twice")
+    first, last, final = marks
+    steady = {name: last[name] - first[name] for name in first}
+    done = min(steady[f"{name}_events"] for name in ("ingest", "monitor", "rollup"))
+    parts = (data for each in plan.packets[len(plan.packets) // 3 :] for _, data in each.blocks)
+    samples = (data for data in parts if not data.startswith(summary.MAGIC))
+    slow = baseline.events_a_cpu_second(location, list(itertools.islice(samples, BASELINE_BLOCKS)))
+    uncompared = _UNCOMPARED.search(seen.notes[plan.large.job])
+    compared = final["monitor_events"] - int(uncompared[1].replace(",", "") if uncompared else 0)
+    full_rate_s = done / (100 * plan.large.ranks)  # how long these events take at full speed
+    return {
+        "ranks": plan.large.ranks,
+        "events": planned,
+        "stored_once": stored_events(location) - events_before == planned,
+        "times_baseline": round(done / steady["cpu_s"] / slow, 1),
+        "compared_share": round(compared / planned, 4),
+        "rolled_up_share": round(final["rollup_events"] / planned, 4),
+        "stall_s": round(stall_s(seen, plan.large, sent), 1),
+        "mismatch_s": round(max(mismatches_s(seen, plan, sent)), 1),
+        "each_mismatch_s": [round(each, 1) for each in mismatches_s(seen, plan, sent)],
+        "small_stall_s": round(stall_s(seen, plan.small, sent), 1),
+        "hang_after_s": HANG_AFTER_S * plan.slowdown,
+        "wrong_findings": wrong_findings(seen, plan),
+        "events_per_s": round(steady["ingest_events"] / steady["wall_s"]),
+        "events_per_cpu_s": round(done / steady["cpu_s"]),
+        "baseline_per_cpu_s": round(slow),
+        "cores": round(steady["cpu_s"] / steady["wall_s"], 2),
+        "serial_cores_at_full_rate": {
+            name.removesuffix("_cpu_seconds"): round(cpu_s / full_rate_s, 2)
+            for name, cpu_s in steady.items()
+            if name.endswith("_cpu_seconds")
+        },
+        "peak_mb": round(peak_mb),
+        "health_p99_s": round(np.quantile(seen.health_s, 0.99), 3),
+        "view_median_s": round(np.median(seen.view_s), 2),
+        "view_longest_s": round(max(seen.view_s), 2),
+        "acknowledgement_p99_s": round(np.quantile(sent.delays_s, 0.99), 2),
+        "retries": sent.retries,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 4096, 16384])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[32_768])
     parser.add_argument("--seconds", type=int, default=40)
     parser.add_argument("--db", metavar="POSTGRESQL_URL")
-    parser.add_argument("--split", action="store_true")
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--slowdown", type=int, default=1)
+    parser.add_argument("--json", action="store_true", help="print one line a size")
     args = parser.parse_args()
-    if args.seconds < 2 * WARM_UP_S or any(ranks < 16 or ranks % 16 for ranks in args.ranks):
-        parser.error(f"--seconds must be {2 * WARM_UP_S} or more, and --ranks multiples of 16")
+    if args.seconds < 2 * WARM_UP_S or any(ranks < 256 or ranks % 32 for ranks in args.ranks):
+        parser.error(f"--seconds must be {2 * WARM_UP_S} or more, and --ranks 256, 288, 320...")
     for ranks in args.ranks:
+        plan = Plan.of(ranks, args.seconds, args.slowdown)
+        gc.freeze()  # a collection over all the packets would hold up the hosts
         with tempfile.TemporaryDirectory() as folder:
-            measure(Plan.of(ranks, args.seconds), args.db or f"{folder}/scale.db", args.split)
+            result = measure(plan, args.db or f"{folder}/scale.db", args.workers)
+        text = json.dumps(result, indent=None if args.json else 1)
+        print(text.replace("Infinity", "null"), flush=True)  # a fault that was never named
+        if not result["stored_once"] or result["wrong_findings"] or "Infinity" in text:
+            raise SystemExit("events were lost or stored twice, or the findings are not right")
 
 
 if __name__ == "__main__":

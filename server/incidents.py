@@ -14,6 +14,7 @@ Reason = Literal[
     "comparison_skipped",
     "analysis_failed",
     "rollups_failed",
+    "rollups_skipped",
     "rollups_unmatched",
     "over_max_size",
     "history_over_max_size",
@@ -30,6 +31,7 @@ NOTES: dict[Reason, str] = {
     "across ranks.",
     "rollups_failed": "rankwatch failed to sum up this job's events, so its heatmap and totals "
     "can end early; the server's log has the error.",
+    "rollups_skipped": "The heatmap and totals have a gap there.",
     "rollups_unmatched": "Too many events waited for their peers', so the heatmap and totals "
     "count some waiting as transfer.",
     "over_max_size": "Recent events were removed to keep the database within --max-size.",

@@ -19,6 +19,9 @@ class Counters:
     repeated_blocks: int = _counter("ingest_repeated_blocks", "Blocks that came again.")
     analysed_events: int = _counter("monitor_events", "Events analysed.")  # also those read again
     rollup_events: int = _counter("rollup_events", "Events added to rollups.")
+    monitor_cpu_s: float = _counter("monitor_cpu_seconds", "CPU time of the thread that judges.")
+    matching_cpu_s: float = _counter("matching_cpu_seconds", "The part of it spent on summaries.")
+    rollups_cpu_s: float = _counter("rollups_cpu_seconds", "CPU time of large jobs' rollups.")
     monitor_failures: int = _counter("monitor_failures", "Times that judging a job failed.")
     retention_failures: int = _counter("retention_failures", "Times that removing data failed.")
     attempts_over_max_size: int = _counter("retention_deleted_attempts", "Deleted for --max-size.")

@@ -107,6 +107,12 @@ def port(text: str) -> int:
     return int(text)
 
 
+def ranks(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError("expected a number of ranks")
+    return int(text)
+
+
 def one_of(*words: str) -> Callable[[str], str]:
     def check(text: str) -> str:
         if text not in words:

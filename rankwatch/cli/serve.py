@@ -45,6 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--read-token", type=check_token, help="a second secret, which reads every job")
     add_seconds("--hang-after", default=10, help="how long ranks may wait without progress")
     add_seconds("--startup-after", default=60, help="how long a rendezvous may take")
+    add(
+        "--summarize-above",
+        type=options.ranks,
+        default="2048",
+        metavar="RANKS",
+        help="a larger job is analysed from summaries that its agents make",
+    )
     add_days(
         "--keep-events",
         default="7",
@@ -117,7 +124,11 @@ def execute(args: argparse.Namespace) -> int:
                 "install rankwatch with its dependencies, without --no-deps"
             ) from None
         with open_store(args.db, for_run=args.fd is not None, per_host=args.per_host) as store:
-            limits = Limits(hang_after_s=args.hang_after, startup_after_s=args.startup_after)
+            limits = Limits(
+                hang_after_s=args.hang_after,
+                startup_after_s=args.startup_after,
+                summarize_above_ranks=args.summarize_above,
+            )
             authorizer = Authorizer(
                 token=args.token or "",
                 read_token=args.read_token or "",

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Iterable, Set
 
+import numpy as np
+
 from rankwatch.protocol.batch import Clock, HostState, Origin
 from rankwatch.protocol.blocks import FormatError, TooLargeError
 from rankwatch.protocol.columns import Events
@@ -101,18 +103,18 @@ def check_state(state: HostState, world_size: int, heartbeat_host: Column | int 
     """Several hosts' states can be checked as one, given the number of each heartbeat's host."""
     heartbeats, lanes, leaks = state.heartbeats, state.lanes, state.leaks
     for what, table in (("a heartbeat", heartbeats), ("a lane", lanes), ("a leak row", leaks)):
-        _check_columns(what, table, ["rank"], 0, world_size - 1)
+        check_columns(what, table, ["rank"], 0, world_size - 1)
     if len(set((heartbeats["rank"] + heartbeat_host * world_size).tolist())) < len(heartbeats):
         raise FormatError("a rank has two heartbeats")
-    _check_columns("a heartbeat", heartbeats, ["step", "operations", *LOSS_REASONS], 0, MAX_NUMBER)
-    _check_columns("a heartbeat", heartbeats, HEARTBEAT_TIMES, -MAX_NUMBER, MAX_NUMBER)
-    _check_columns("a lane", lanes, ["group"], 0, MAX_ID)
-    _check_columns("a lane", lanes, ["peer"], NO_PEER, world_size - 1)
-    _check_columns("a lane", lanes, ["entered", "started", "finished"], 0, MAX_NUMBER)
-    _check_columns("a leak row", leaks, ["site"], 0, MAX_ID)
-    _check_columns("a leak row", leaks, ["count", "rounds"], 0, MAX_NUMBER)
+    check_columns("a heartbeat", heartbeats, ["step", "operations", *LOSS_REASONS], 0, MAX_NUMBER)
+    check_columns("a heartbeat", heartbeats, HEARTBEAT_TIMES, -MAX_NUMBER, MAX_NUMBER)
+    check_columns("a lane", lanes, ["group"], 0, MAX_ID)
+    check_columns("a lane", lanes, ["peer"], NO_PEER, world_size - 1)
+    check_columns("a lane", lanes, ["entered", "started", "finished"], 0, MAX_NUMBER)
+    check_columns("a leak row", leaks, ["site"], 0, MAX_ID)
+    check_columns("a leak row", leaks, ["count", "rounds"], 0, MAX_NUMBER)
     signed = ["first_operation", "last_operation", "steps", *LEAK_TIMES]
-    _check_columns("a leak row", leaks, signed, -MAX_NUMBER, MAX_NUMBER)
+    check_columns("a leak row", leaks, signed, -MAX_NUMBER, MAX_NUMBER)
     _check_codes("activity", heartbeats["activity"], {*Activity})
     _check_codes("lane kind", lanes["kind"], {*LaneKind})
     _check_codes("leaks kind", leaks["kind"], {*LeakKind})
@@ -120,16 +122,19 @@ def check_state(state: HostState, world_size: int, heartbeat_host: Column | int 
 
 
 def check_events(events: Table | Events, world_size: int) -> None:
-    calls = events.calls if isinstance(events, Events) else events
-    _check_columns("an event", events, ["rank"], 0, world_size - 1)
-    _check_columns("an event", calls, ["peer"], NO_PEER, world_size - 1)
-    _check_columns("an event", calls, ["group", "site"], 0, MAX_ID)
-    _check_columns("an event", calls, ["count", "bytes"], 0, MAX_NUMBER)
-    _check_columns("an event", events, ["seq"], 0, MAX_NUMBER)
-    _check_columns("an event", events, ["step"], 0, _MAX_STEP)
-    _check_columns("an event", events, EVENT_TIMES, -MAX_NUMBER, MAX_NUMBER)
+    check_columns("an event", events, ["rank"], 0, world_size - 1)
+    check_calls(events.calls if isinstance(events, Events) else events, world_size)
+    check_columns("an event", events, ["seq"], 0, MAX_NUMBER)
+    check_columns("an event", events, ["step"], 0, _MAX_STEP)
+    check_columns("an event", events, EVENT_TIMES, -MAX_NUMBER, MAX_NUMBER)
     if not events["enqueued_us"].all():
         raise FormatError("an event has no enqueued_us")
+
+
+def check_calls(calls: Table, world_size: int) -> None:
+    check_columns("an event", calls, ["peer"], NO_PEER, world_size - 1)
+    check_columns("an event", calls, ["group", "site"], 0, MAX_ID)
+    check_columns("an event", calls, ["count", "bytes"], 0, MAX_NUMBER)
     for name, known in _EVENT_CODES.items():
         _check_codes(name, calls[name], known)
 
@@ -139,19 +144,20 @@ def _check_codes(name: str, column: Column, known: Set[int]) -> None:
         raise UnknownCodeError(f"the {name} code {min(others)}")
 
 
-def _check_columns(
+def check_columns(
     what: str, table: Table | Events, names: Iterable[str], low: int, high: int
 ) -> None:
     if len(table):
         for name in names:
             least, most = _extremes(table[name])
-            if least < low or most > high:
+            if not low <= least <= most <= high:  # also for what is not a number
                 raise FormatError(f"{what}'s {name} must be from {low} to {high}")
 
 
-def _extremes(column: Column) -> tuple[int, int]:
+def _extremes(column: Column) -> tuple[float, float]:
     if len(column) > _SHORT_COLUMN_ROWS:
-        return int(column.min()), int(column.max())
+        column = np.ascontiguousarray(column)  # copying a table's column pays for two passes
+        return column.min().item(), column.max().item()
     return column.item(column.argmin()), column.item(column.argmax())
 
 

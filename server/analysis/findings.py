@@ -16,6 +16,7 @@ class Limits:
     hang_after_s: float = 10.0
     startup_after_s: float = 60.0
     silent_after_s: float = 0.0  # 0 follows `hang_after_s`
+    summarize_above_ranks: int = 2048  # a larger job is analysed from its agents' summaries
 
     @property
     def hang_after_us(self) -> int:

@@ -22,15 +22,13 @@ from rankwatch.server.ingest.validate import sender_of
 from rankwatch.server.ingest.writer import BatchWriter, PendingBatch
 from rankwatch.server.metrics import Counters
 from rankwatch.server.monitor.event_reader import EventCache
-from rankwatch.server.monitor.loop import HUGE_WORLD
 from rankwatch.server.monitor.outage import OutageDetector
+from rankwatch.server.monitor.report_period import report_period_s
 from rankwatch.server.store import ConflictError, Store, UnavailableError, WriteResult
 
 _MAX_QUEUED_BYTES = 8 * MAX_BATCH_BYTES  # of the bodies that are being read or are waiting
 _LONGEST_BODY_S = 30.0
 _FIRST_BYTES_S = 0.2
-_LARGE_WORLD = 1024
-_LONG_HANG_AFTER_S = 6.0
 _TOO_LARGE = f"a batch is larger than {MAX_BATCH_BYTES} bytes"
 
 
@@ -46,7 +44,8 @@ class IngestRoute:
         self._counters = counters
         self._outages = outages
         self._hang_after_s = float(limits.hang_after_s)
-        self._writer = BatchWriter(store, counters, cache, _wake_from_thread)
+        self._summarize_above_ranks = limits.summarize_above_ranks
+        self._writer = BatchWriter(store, limits, counters, cache, _wake_from_thread)
 
     def close(self) -> None:
         self._writer.close()
@@ -91,7 +90,10 @@ class IngestRoute:
         period_s = report_period_s(
             pending.world_size, hang_after_s, is_moving=result.new_events > 0
         )
-        answer = _acknowledgement(result.attempt, hang_after_s, result.new_stream, period_s)
+        is_large = pending.world_size > self._summarize_above_ranks
+        answer = _acknowledgement(
+            result.attempt, hang_after_s, result.new_stream, period_s, is_large
+        )
         return with_kill_order(answer, result) if result.kill_order else answer
 
     async def _read_body(self, receive: Receive, chunks: list[bytes]) -> None:
@@ -142,19 +144,9 @@ class IngestRoute:
         return origin
 
 
-def report_period_s(world_size: int, hang_after_s: float, *, is_moving: bool) -> float:
-    """How often a host is asked to report. A batch costs the server as much as 500 events.
-
-    A host that has finished nothing reports sooner, so that a hang is not named any later.
-    """
-    if world_size >= HUGE_WORLD and is_moving and hang_after_s >= _LONG_HANG_AFTER_S:
-        return 2.0
-    return 1.0 if world_size >= _LARGE_WORLD else 0.5
-
-
 @lru_cache(maxsize=1024)
 def _acknowledgement(
-    attempt: int, hang_after_s: float, new_stream: bool, period_s: float
+    attempt: int, hang_after_s: float, new_stream: bool, period_s: float, wants_summaries: bool
 ) -> Response:
     return JSONResponse(
         {
@@ -162,6 +154,7 @@ def _acknowledgement(
             "hang_after_s": hang_after_s,
             "new_stream": new_stream,
             "report_period_s": period_s,
+            "wants_summaries": wants_summaries,
         }
     )
 

@@ -6,7 +6,7 @@ A batch's tables are too small for NumPy to pay, so those of one job's batches a
 import json
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, islice
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from rankwatch.protocol import validation
+from rankwatch.protocol import summary, validation
 from rankwatch.protocol.batch import (
     MAGIC,
     MAX_BATCH_EVENTS,
@@ -29,6 +29,8 @@ from rankwatch.protocol.blocks import FormatError, TooLargeError, count_events, 
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import METADATA_TYPES, Ending, Group, Metadata, Process, Site
 from rankwatch.protocol.names import count_ranks
+from rankwatch.protocol.summary import Extent, Joined, extents_of, join_packed, open_summary
+from rankwatch.protocol.summary_validation import check_summaries
 from rankwatch.protocol.tables import EVENT, LOSS_REASONS
 from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server.store.rows import SentBlock, ValidBatch
@@ -65,6 +67,7 @@ class UnpackedBatch(NamedTuple):
     encoded_state: bytes
     state: HostState
     blocks: list[tuple[int, bytes, int]]  # number, data, events
+    summaries: list[tuple[Extent, memoryview]]  # of the blocks that have one
     expanded_bytes: int
 
 
@@ -98,34 +101,51 @@ def unpack(body: bytes) -> UnpackedBatch:
         metadata = _checked(metadata, heading.origin.world_size)
     state = decode_state(encoded_state)
     blocks: dict[int, tuple[int, bytes, int]] = {}
+    summaries: dict[int, tuple[Extent, memoryview]] = {}
     events = 0
     for number, data in numbered_blocks:
-        count = count_events(data)
-        blocks.setdefault(number, (number, data, count))
-        events += count
+        if number in blocks and data.startswith(summary.MAGIC):
+            summaries[number] = open_summary(data, *blocks[number][1:])
+        else:
+            count = count_events(data)
+            blocks.setdefault(number, (number, data, count))
+            events += count
     if events > MAX_BATCH_EVENTS:
         raise TooLargeError(f"a batch holds more than {MAX_BATCH_EVENTS} events")
     rows = events + len(state.heartbeats) + len(state.lanes) + len(state.open) + len(state.leaks)
     size_bytes = len(heading_json) + rows * EVENT.itemsize
-    return UnpackedBatch(heading, metadata, encoded_state, state, [*blocks.values()], size_bytes)
+    in_order = [summaries[number] for number in blocks if number in summaries]
+    return UnpackedBatch(
+        heading, metadata, encoded_state, state, [*blocks.values()], in_order, size_bytes
+    )
 
 
 def check_together(
-    batches: Sequence[UnpackedBatch], team: str = NO_TEAM
-) -> tuple[list[ValidBatch], Events]:
+    batches: Sequence[UnpackedBatch], team: str = NO_TEAM, *, uses_summaries: bool = False
+) -> tuple[list[ValidBatch], Events | Joined]:
     """Check batches that share a team and a world size. Returns them, and their events in order.
 
-    Raises FormatError if any of them is wrong.
+    If summaries are used and every block has one, they stand for the events, and no block is
+    decoded. Raises FormatError if any of the batches is wrong.
     """
     world_size = batches[0].heading.origin.world_size
     state = join_states([batch.state for batch in batches])
     heartbeat_counts = [len(batch.state.heartbeats) for batch in batches]
     validation.check_state(state, world_size, np.repeat(np.arange(len(batches)), heartbeat_counts))
     sent = [block for batch in batches for block in batch.blocks]
-    events = decode_blocks([data for _, data, _ in sent])
-    validation.check_events(events, world_size)
+    summaries = [each for batch in batches for each in batch.summaries]
+    events: Events | Joined
+    if uses_summaries and sent and len(summaries) == len(sent):
+        extents, packed = zip(*summaries, strict=True)
+        events = join_packed(packed)
+        check_summaries(events, extents, world_size)
+    else:
+        events = decode_blocks([data for _, data, _ in sent])
+        validation.check_events(events, world_size)
+        starts = [0, *accumulate(count for *_, count in sent)][:-1]
+        extents = tuple(extents_of(events, starts)) if sent else ()
 
-    blocks = _describe(sent, events)
+    blocks = (SentBlock(*block, *extent) for block, extent in zip(sent, extents, strict=True))
     joined_ranks = iter(np.where(state.heartbeats["joined"], state.heartbeats["rank"], -1).tolist())
     open_since_us = iter(state.open["enqueued_us"].tolist())
     has_losses = any(state.heartbeats[name].any() for name in LOSS_REASONS)
@@ -204,20 +224,3 @@ def _check_metadata(entry: Metadata, world_size: int) -> int:
 
 
 _check_shared = lru_cache(maxsize=512)(_check_metadata)  # at a launch, every host tells of the same
-
-
-def _describe(sent: list[tuple[int, bytes, int]], events: Events) -> Iterator[SentBlock]:
-    if not sent:
-        return iter(())
-    numbers, data, counts = zip(*sent, strict=True)
-    starts = [0, *accumulate(counts[:-1])]
-    enqueued_us, finished_us, ranks = events["enqueued_us"], events["finished_us"], events["rank"]
-    if not finished_us.all():
-        finished_us = np.where(finished_us != 0, finished_us, enqueued_us)
-    extents = (
-        np.minimum.reduceat(enqueued_us, starts),
-        np.maximum(*(np.maximum.reduceat(each, starts) for each in (enqueued_us, finished_us))),
-        np.minimum.reduceat(ranks, starts),
-        np.maximum.reduceat(ranks, starts),
-    )
-    return map(SentBlock, numbers, data, counts, *(column.tolist() for column in extents))

@@ -4,19 +4,17 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
 from rankwatch.protocol.blocks import FormatError
-from rankwatch.protocol.columns import Events
 from rankwatch.protocol.teams import NO_TEAM
+from rankwatch.server.analysis import Limits
+from rankwatch.server.ingest.handover import Handover
 from rankwatch.server.ingest.validate import UnpackedBatch, check_together, unpack
 from rankwatch.server.metrics import Counters
-from rankwatch.server.monitor.event_reader import DecodedEvents, EventCache
+from rankwatch.server.monitor.event_reader import EventCache
 from rankwatch.server.store import Store, UnavailableError, ValidBatch, WriteResult
 
 _LONE_BATCHES_A_WAIT = 32
@@ -51,11 +49,13 @@ class BatchWriter:
     def __init__(
         self,
         store: Store,
+        limits: Limits,
         counters: Counters,
         cache: EventCache,
         answer: Callable[[list[PendingBatch]], None],
     ) -> None:
         self._store = store
+        self._limits = limits
         self._counters = counters
         self._cache = cache
         self._answer = answer
@@ -154,37 +154,26 @@ class BatchWriter:
             key = pending.team, batch.heading.origin.job, pending.world_size
             by_job.setdefault(key, []).append((pending, batch))
         checked: list[tuple[PendingBatch, ValidBatch]] = []
-        decoded = []
-        for (team, *_), group in by_job.items():
+        handover = Handover(self._cache)
+        for (team, _, world_size), group in by_job.items():
             queued, unpacked = zip(*group, strict=True)
-            valid, events = check_together(unpacked, team)
+            is_large = world_size > self._limits.summarize_above_ranks
+            valid, events = check_together(unpacked, team, uses_summaries=is_large)
+            handover.add(range(len(checked), len(checked) + len(valid)), events)
             checked += zip(queued, valid, strict=True)
-            decoded.append((queued, events))
         if not checked:
             return
-        outcomes = self._store.ingest([(each, pending.received_us) for pending, each in checked])
-        for (pending, stored), outcome in zip(checked, outcomes, strict=True):
-            pending.outcome = outcome
-            if isinstance(outcome, WriteResult):
-                self._counters.batches += 1
-                self._counters.batch_bytes += len(pending.body)
-                self._counters.events += outcome.new_events
-                self._counters.repeated_blocks += len(stored.blocks) - outcome.new_blocks
-        for queued, events in decoded:
-            self._cache_events(queued, events)
-
-    def _cache_events(self, queued: Sequence[PendingBatch], events: Events) -> None:
-        """Cache the decoded events, if they are exactly one range of one attempt's positions."""
-        results = [each.outcome for each in queued if isinstance(each.outcome, WriteResult)]
-        counts = [result.new_events for result in results]
-        is_unbroken = all(
-            (one.job_id, one.position) == (other.job_id, other.after)
-            for one, other in pairwise(results)
-        )
-        if results and is_unbroken and sum(counts) == len(events):
-            events.shift_times(np.repeat([each.offset_us for each in results], counts))
-            first, last = results[0], results[-1]
-            self._cache.put(first.job_id, DecodedEvents(first.after, last.position, events))
+        with self._cache.filling:
+            received = [(each, pending.received_us) for pending, each in checked]
+            outcomes = self._store.ingest(received, handover.take_results)
+            for (pending, stored), outcome in zip(checked, outcomes, strict=True):
+                pending.outcome = outcome
+                if isinstance(outcome, WriteResult):
+                    self._counters.batches += 1
+                    self._counters.batch_bytes += len(pending.body)
+                    self._counters.events += outcome.new_events
+                    self._counters.repeated_blocks += len(stored.blocks) - outcome.new_blocks
+            handover.fill_cache()
 
 
 def _fail(queued: list[PendingBatch], error: Exception) -> None:

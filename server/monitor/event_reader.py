@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rankwatch.protocol.columns import Events
+from rankwatch.protocol.summary import Summary
 from rankwatch.server.store import Block, Store, decode_events
 
 _SLICE_EVENTS = 100_000  # so that the work stays in the processor's cache
@@ -21,10 +22,12 @@ class DecodedEvents(NamedTuple):
 
     after: int
     position: int
-    events: Events
+    events: Events | Summary
 
     @property
     def size_bytes(self) -> int:
+        if isinstance(self.events, Summary):
+            return _CACHE_ENTRY_BYTES + self.events.size_bytes
         return _CACHE_ENTRY_BYTES + self.events.numbers.nbytes + self.events.calls.nbytes
 
 
@@ -38,6 +41,7 @@ class EventCache:
         self._lock = threading.Lock()
         self._ranges: dict[int, deque[DecodedEvents]] = {}
         self._size_bytes = 0
+        self.filling = threading.Lock()  # ingest holds it from before a commit until its `put`
 
     def keep_only(self, job_ids: Iterable[int]) -> None:
         """Cache the events of these jobs from now on, and drop those of all others."""
@@ -47,9 +51,12 @@ class EventCache:
                 self._size_bytes -= sum(each.size_bytes for each in ranges)
             self._ranges = kept
 
+    def wants(self, job_id: int) -> bool:
+        return job_id in self._ranges and self._size_bytes < _MAX_CACHE_BYTES
+
     def put(self, job_id: int, decoded: DecodedEvents) -> None:
         with self._lock:
-            if job_id in self._ranges and self._size_bytes < _MAX_CACHE_BYTES:
+            if self.wants(job_id):
                 self._ranges[job_id].append(decoded)
                 self._size_bytes += decoded.size_bytes
 
@@ -102,15 +109,17 @@ class EventReader:
         count = 0
         while after < until and count < _SLICE_EVENTS:
             found = self.cache.take(self.job_id, after, until)
-            _, after, events = (
-                found if isinstance(found, DecodedEvents) else self._read(after, found)
-            )
+            if isinstance(found, DecodedEvents) and isinstance(found.events, Events):
+                after, events = found.position, found.events
+            else:
+                after, events = self.read(after, found if isinstance(found, int) else until)
             if len(events):
                 parts.append(events)
                 count += len(events)
         return after, Events.join(parts) if parts else None
 
-    def _read(self, after: int, until: int) -> DecodedEvents:
+    def read(self, after: int, until: int) -> tuple[int, Events]:
+        """The next slice of events from the store, and the position at which it ends."""
         blocks: list[Block] = []
         count = 0
         with self.store.reading() as reader:
@@ -120,4 +129,4 @@ class EventReader:
                 if count >= _SLICE_EVENTS:
                     until = block.position
                     break
-        return DecodedEvents(after, until, decode_events(blocks))
+        return until, decode_events(blocks)

@@ -1,20 +1,18 @@
 """Monitors one attempt: feeds its analysis and its rollups, and saves its verdicts."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 
-from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import Table
 from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server.analysis import JobState, Limits, Verdict
 from rankwatch.server.metrics import Counters
-from rankwatch.server.monitor.event_reader import Consumer, EventReader
+from rankwatch.server.monitor.event_reader import EventReader
+from rankwatch.server.monitor.feed import EventFeed, Feed
+from rankwatch.server.monitor.report_period import report_period_s
 from rankwatch.server.monitor.step_progress import StepProgress
-from rankwatch.server.rollups.writer import RollupWriter
-from rankwatch.server.store import Job, SupersededError, UnavailableError
+from rankwatch.server.monitor.summary_feed import SummaryFeed
+from rankwatch.server.store import Job, SupersededError
 from rankwatch.server.store.rows import Steps
 
 GIVE_UP_US = 3_600_000_000  # an attempt that has been silent for this long is settled
@@ -32,8 +30,6 @@ _CLOCK_SLACK_US = 60_000_000
 _RENEWAL_US = 5_000_000  # at most, between two saves of a verdict's expiry
 _FRESH_SLACK_US = 3_000_000  # so that a running monitor finds a silent host before the expiry
 
-_log = logging.getLogger("rankwatch")
-
 
 class JobMonitor:
     """Holds one attempt's analysis and rollups, and how far each has read.
@@ -46,9 +42,7 @@ class JobMonitor:
     ) -> None:
         store = self._store = events.store
         self._limits = limits
-        self._counters = counters
         self._job = job
-        self._events = events
         with store.reading() as reader:
             records = reader.records(job.id)
             earlier = reader.jobs.earlier_pauses(job, _EARLIER_PAUSES)
@@ -64,14 +58,15 @@ class JobMonitor:
         self._progress = StepProgress()
         self._saved_steps = Steps(None, None)
         self._is_behind = False  # the last verdict lacked events, so the rollups must wait
-        replay_from = (
+        self._feed: Feed
+        if job.world_size > limits.summarize_above_ranks and not job.imported:
+            period_s = report_period_s(job.world_size, limits.hang_after_s, is_moving=True)
+            self._feed = SummaryFeed(events, counters, job, self._job_state, period_s)
+        else:
+            self._feed = EventFeed(events, counters, job, self._job_state)
+        self._feed.start_at(
             job.position if job.imported else min(self._replay_start(), job.judged_position)
         )
-        self._analysis = Consumer(replay_from, self._analyse)
-        self._rollups: tuple[RollupWriter, Consumer] | None = None  # None once they have failed
-        with self._containing_rollup_errors():
-            rollups = RollupWriter(store, job, counters.incidents)
-            self._rollups = rollups, Consumer(rollups.position, self._add_to_rollups)
 
     @property
     def fencing_token(self) -> int:
@@ -95,20 +90,19 @@ class JobMonitor:
             if self._may_rest(has_news, now_us):
                 self._job_state.rest(now_us)
                 if not self._is_caught_up():
-                    self._events.feed(self._consumers(), self._position)
-                    self._save_rollups(now_us, final=False)
+                    self._feed.advance(self._position, self._read_us)
+                    self._feed.save_rollups(now_us)
                 return False
             self._read_us = now_us
             if has_news:
                 self._news_us = now_us
                 job = self._read_news(job, now_us)
-        consumers = [self._analysis] if self._is_behind else self._consumers()
-        self._events.feed(consumers, self._position)
+        self._feed.advance(self._position, self._read_us, is_urgent=self._is_behind)
         self._owes_verdict = (
-            self._analysis.position < self._position and now_us - self._read_us < _LONGEST_FEED_US
+            self._feed.position < self._position and now_us - self._read_us < _LONGEST_FEED_US
         )
         if self._owes_verdict:
-            self._save_rollups(now_us, final=False)
+            self._feed.save_rollups(now_us)
             return False
         if job.imported:
             verdict, is_over = self._saved, True
@@ -120,18 +114,12 @@ class JobMonitor:
                 and now_us - self._since_us > 2 * self._limits.silent_after_us
             )
         settle = is_over and self._is_caught_up()
-        self._save_rollups(now_us, final=settle)
+        self._feed.save_rollups(now_us, final=settle)
         return self._save(verdict, settle, now_us)
-
-    def _save_rollups(self, now_us: int, *, final: bool) -> None:
-        if self._rollups is not None:
-            rollups, consumer = self._rollups
-            with self._containing_rollup_errors():
-                rollups.save(consumer.position, now_us, final=final)
 
     def _may_rest(self, has_news: bool, now_us: int) -> bool:
         """Whether the next verdict can wait. Large jobs and idle ones are judged less often."""
-        if self._analysis.position < self._position:
+        if self._feed.position < self._position:
             return False
         rest_us = min(self._job.world_size * _REST_US_A_RANK, _LONGEST_BUSY_REST_US)
         if not has_news:
@@ -140,14 +128,11 @@ class JobMonitor:
         return 0 < now_us - self._read_us < rest_us
 
     def _is_caught_up(self) -> bool:
-        return all(each.position >= self._position for each in self._consumers())
-
-    def _consumers(self) -> list[Consumer]:
-        return [self._analysis, self._rollups[1]] if self._rollups else [self._analysis]
+        return self._feed.is_caught_up(self._position)
 
     def _read_news(self, job: Job, now_us: int) -> Job:
         if job.imported:
-            self._analysis.position = job.position
+            self._feed.position = job.position
         else:
             job = self._read_states(now_us)
         self._position = job.position
@@ -178,16 +163,13 @@ class JobMonitor:
 
     def _verdict(self, now_us: int) -> Verdict:
         """Judge the job. An analysis that has lagged for long skips to the latest events."""
-        self._is_behind = self._analysis.position < self._position
+        self._is_behind = self._feed.position < self._position
         if not self._is_behind:
             self._caught_up_us = now_us
         elif now_us - self._caught_up_us > _LONGEST_LAG_US:
             # A hang is told from the states alone, but a proof waits for the events.
-            if (tail := self._replay_start()) > self._analysis.position:
-                with self._store.reading() as reader:
-                    skipped = reader.count_events(self._job.id, self._analysis.position, tail)
-                self._counters.incidents.add(self._job.id, "comparison_skipped", skipped)
-                self._analysis.position = tail
+            if (tail := self._replay_start()) > self._feed.position:
+                self._feed.skip_to(tail)
             self._caught_up_us = now_us
         return self._job_state.judge(now_us, events_are_missing=self._is_behind)
 
@@ -214,7 +196,7 @@ class JobMonitor:
 
     def _save(self, verdict: Verdict, settle: bool, now_us: int) -> bool:
         """Save a verdict that has changed or is about to expire. Returns whether it settled."""
-        position = self._analysis.position
+        position = self._feed.position
         checkpoint = position != self._saved_position and now_us - self._saved_us > _CHECKPOINT_US
         silent_after_us = self._limits.silent_after_us
         renewal_us = min(silent_after_us // 2, _RENEWAL_US)
@@ -239,27 +221,3 @@ class JobMonitor:
             fresh_until_us=fresh_until_us,
             steps=steps,
         )
-
-    def _analyse(self, events: Events) -> None:
-        self._job_state.observe_events(events)
-        self._job_state.digest()
-        self._counters.analysed_events += len(events)
-
-    def _add_to_rollups(self, events: Events) -> None:
-        if self._rollups is not None:
-            with self._containing_rollup_errors():
-                self._rollups[0].add(events)
-                self._counters.rollup_events += len(events)
-
-    @contextmanager
-    def _containing_rollup_errors(self) -> Iterator[None]:
-        """Log a bug in the rollups and stop them, so that the verdicts go on."""
-        try:
-            yield
-        except (UnavailableError, SupersededError):
-            raise
-        except Exception:
-            _log.exception("cannot sum up job %r; this is a bug in rankwatch", self._job.name)
-            self._counters.monitor_failures += 1
-            self._counters.incidents.add(self._job.id, "rollups_failed")
-            self._rollups = None

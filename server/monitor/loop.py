@@ -13,11 +13,11 @@ from rankwatch.server.metrics import Counters
 from rankwatch.server.monitor.event_reader import EventCache, EventReader
 from rankwatch.server.monitor.job_monitor import GIVE_UP_US, JobMonitor
 from rankwatch.server.monitor.outage import OutageDetector
+from rankwatch.server.monitor.report_period import HUGE_WORLD
 from rankwatch.server.store import Job, Store, SupersededError, UnavailableError
 from rankwatch.server.store.leases import Leases
 from rankwatch.server.worker import BackgroundService
 
-HUGE_WORLD = 8192  # ranks; one such job takes much of a server
 _PERIOD_S = 0.25
 _AFTER_A_JUMP_US = 5_000_000  # time for each host to report twice, which corrects its offset
 _HUGE_LEASE_PERIOD_US = 2_000_000
@@ -59,6 +59,7 @@ class Monitor(BackgroundService):
             began_s = time.monotonic()
             stopping = self._stopping.is_set()
             self.tick()
+            self._counters.monitor_cpu_s = time.thread_time()
             if not stopping:
                 self._stopping.wait(max(_PERIOD_S / 25, began_s + _PERIOD_S - time.monotonic()))
         self.leases.close()

@@ -1,13 +1,15 @@
 """Turns events into parts. A chunk of events waits until the matcher has found all their peers."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from rankwatch.protocol.columns import Events
+from rankwatch.protocol.summary import SHORTEST_SPAN_US, Summary
 from rankwatch.protocol.tables import Column, Table
-from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Op, State
+from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Op
 from rankwatch.server.analysis.arrays import NEVER, run_starts
 from rankwatch.server.analysis.matching.blocked_time import (
     BlockedTime,
@@ -16,13 +18,12 @@ from rankwatch.server.analysis.matching.blocked_time import (
     transfers_us,
 )
 from rankwatch.server.analysis.matching.buffer import Chunk, Matches, member_counts
-from rankwatch.server.analysis.matching.lateness import Lateness, lateness_weights
+from rankwatch.server.analysis.matching.lateness import Lateness
 from rankwatch.server.analysis.matching.matcher import Matcher
 from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.rollups import levels
-from rankwatch.server.rollups.cells import RANK_SHIFT, cells_of, kinds_of
+from rankwatch.server.rollups.cells import RANK_SHIFT, Cells, cells_of, kinds_of
 from rankwatch.server.rollups.markers import (
-    SHORTEST_SPAN_US,
     SPAN,
     STEP,
     Marks,
@@ -30,7 +31,15 @@ from rankwatch.server.rollups.markers import (
     spans_of,
 )
 from rankwatch.server.rollups.parts import FEWEST_MEMBERS, Part, Transfers
-from rankwatch.server.rollups.totals import CALL_TOTAL, LOG_SCALE, RANK_TOTAL, Totals, add_up_calls
+from rankwatch.server.rollups.summary_totals import cells_in, totals_in
+from rankwatch.server.rollups.totals import (
+    CALL_TOTAL,
+    RANK_TOTAL,
+    Totals,
+    call_totals,
+    late_totals,
+    pipeline_totals,
+)
 from rankwatch.server.rollups.untimed import UntimedCounter
 
 
@@ -77,6 +86,23 @@ class Aggregator:
         self._uncounted.append(new := _Uncounted(Chunk(events)))
         self._measure(self._matcher.add(new.chunk, groups), new)
 
+    def add_summary(self, summary: Summary, groups: Groups) -> None:
+        """Counts a summary whose calls have all been settled, as one chunk."""
+        self.counted += 1
+        own = summary.followed
+        self._count_marks(Events.of(own[(own["op"] == Op.STEP) | (own["op"] == Op.SPAN)]))
+        for tile, totals in totals_in(summary, groups):
+            self._parts[0, tile].totals.append(totals)
+        self._count_cells(cells_in(summary, self._finest))
+        self.until_us = int(summary.communication["last_us"].max(initial=self.until_us))
+
+    def add_transfers(self, transfers: Table) -> None:
+        """Takes TRANSFER rows. One that comes twice counts once."""
+        large = transfers[transfers["members"] >= FEWEST_MEMBERS]
+        for tile, rows in levels.by_tile(large["at_us"], 0):
+            own = Transfers(large["key"][rows], large["transfer_us"][rows])
+            self._parts[0, tile].transfers.append(own)
+
     def count_up_to(self, number: int) -> None:
         """Counts the first `number` chunks, with the peers that have been found for them."""
         while self.counted < number:
@@ -103,16 +129,16 @@ class Aggregator:
         for tile, rows in levels.by_tile(matches["finished_us"][large], 0):
             into.transfers.append((tile, Transfers(keys[rows], transfer_us[rows])))
         late = self._lateness.find(matches, self._groups, self._host)
-        ranks = np.zeros(len(late.calls), RANK_TOTAL)
-        ranks["rank"], ranks["late_us"] = late.calls["rank"], late.late_us
-        ranks["late_calls"], ranks["late_weight"] = 1, LOG_SCALE * lateness_weights(late.late_us)
-        ranks["log_late"] = ranks["late_weight"] * np.log(late.late_us)
-        ranks["first_us"] = ranks["last_us"] = late.calls["finished_us"]
-        into.late.append(ranks)
+        into.late.append(late_totals(late.calls["rank"], late.late_us, late.calls["finished_us"]))
 
     def _count_ranks(self, ranks: Table) -> None:
         for tile, rows in levels.by_tile(ranks["last_us"], 0):
             self._parts[0, tile].totals.append(Totals(ranks[rows], np.zeros(0, CALL_TOTAL)))
+
+    def _count_cells(self, all_cells: Iterable[Cells]) -> None:
+        for cells in all_cells:
+            for tile, piece in cells.by_tile():
+                self._parts[cells.level, tile].cells.append(piece)
 
     def _count_marks(self, events: Events) -> None:
         marks = events.compress((events.calls["op"] >= Op.SPAN).take(events["call"]))
@@ -120,8 +146,9 @@ class Aggregator:
         steps = self._step_timer.time(marks.compress(op == Op.STEP))
         for tile, rows in levels.by_tile(steps["at_us"], 0):
             self._parts[0, tile].marks.append(Marks(steps[rows], np.zeros(0, SPAN)))
-        of_pipeline = ((op == Op.MICRO_STEP) | (op == Op.PIPELINE)) & (length_us >= 0)
-        self._count_ranks(_pipeline_totals(marks.compress(of_pipeline)))
+        own = np.flatnonzero(((op == Op.MICRO_STEP) | (op == Op.PIPELINE)) & (length_us >= 0))
+        times_us = (marks["enqueued_us"][own], marks["finished_us"][own], length_us[own])
+        self._count_ranks(pipeline_totals(marks["rank"][own], op[own], 1, *times_us))
         spans, level = (
             spans_of(marks.compress((op == Op.SPAN) & (length_us >= SHORTEST_SPAN_US))),
             0,
@@ -148,9 +175,7 @@ class Aggregator:
             transfer_us = np.minimum(blocked_us, moving_us)
             waiting_us = blocked_us - transfer_us
             series = kinds.take(call) | rank << RANK_SHIFT
-            for cells in cells_of(self._finest, series, end_us, waiting_us, transfer_us):
-                for own_tile, piece in cells.by_tile():
-                    self._parts[cells.level, own_tile].cells.append(piece)
+            self._count_cells(cells_of(self._finest, series, end_us, waiting_us, transfer_us))
             firsts = run_starts(rank)
             ranks = np.zeros(len(firsts), RANK_TOTAL)
             ranks["rank"] = rank.take(firsts)
@@ -166,28 +191,6 @@ class Aggregator:
                 "transfer_us": transfer_us,
                 "moving_us": moving_us,
             }
-            by_call = _call_totals(calls, members, call, times_us)
+            by_call = call_totals(calls, members, call, None, times_us)
             self._parts[0, tile].totals.append(Totals(ranks, by_call))
             self.until_us = max(self.until_us, int(ranks["last_us"].max()))
-
-
-def _call_totals(calls: Table, members: Column, call: Column, times_us: dict[str, Column]) -> Table:
-    totals = np.zeros(len(calls), CALL_TOTAL)
-    moved = calls["bytes"] * (calls["state"] == State.COMPLETED)
-    totals["site"], totals["op"], totals["members"] = calls["site"], calls["op"], members
-    totals["scale"] = np.log2(np.maximum(moved, 0.5)).round()
-    totals["calls"] = np.bincount(call, None, len(calls))
-    totals["bytes"] = totals["calls"] * moved
-    for name, column in times_us.items():
-        totals[name] = np.bincount(call, column, len(calls))
-    return add_up_calls(totals.compress(totals["calls"] > 0))
-
-
-def _pipeline_totals(marks: Events) -> Table:
-    rows = np.zeros(len(marks), RANK_TOTAL)
-    rows["rank"] = marks["rank"]
-    rows["first_us"], rows["last_us"] = marks["enqueued_us"], marks["finished_us"]
-    length_us, is_micro_step = rows["last_us"] - rows["first_us"], marks["op"] == Op.MICRO_STEP
-    rows["micro_steps"], rows["micro_step_us"] = is_micro_step, length_us * is_micro_step
-    rows["pipeline_us"] = length_us * ~is_micro_step
-    return rows

@@ -14,7 +14,6 @@ from rankwatch.server.rollups.packing import pack, unpack
 # `step` begins at `at_us`. The `count` steps before it took `total_us`; 0 if none was timed.
 STEP = np.dtype([(name, "<i8") for name in ("step", "at_us", "count", "total_us", "max_us")])
 SPAN = np.dtype([(name, "<i8") for name in ("site", "start_us", "end_us", "rank")])
-SHORTEST_SPAN_US = 100_000
 _STEPS_A_PART = 256
 _SPANS_A_PART = 64
 _PATIENCE_US = 10_000_000

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwatch.protocol.tables import Column, Table, concatenate
+from rankwatch.protocol.vocabulary import Op, State
 from rankwatch.server.analysis.arrays import greatest_by, group_by, least_by, mix
+from rankwatch.server.analysis.matching.lateness import lateness_weights
 from rankwatch.server.rollups.packing import pack, unpack
 
 _RANK_SUMS = (
@@ -80,6 +82,46 @@ class Totals:
             ranks["late_weight"] = LOG_SCALE * count
             ranks["log_late"] = ranks["late_weight"] * np.log(mean_us)
         return cls(ranks, calls.view(CALL_TOTAL))
+
+
+def call_totals(
+    calls: Table, members: Column, call: Column, count: Column | None, times_us: dict[str, Column]
+) -> Table:
+    totals = np.zeros(len(calls), CALL_TOTAL)
+    moved = calls["bytes"] * (calls["state"] == State.COMPLETED)
+    totals["site"], totals["op"], totals["members"] = calls["site"], calls["op"], members
+    totals["scale"] = np.log2(np.maximum(moved, 0.5)).round()
+    totals["calls"] = np.bincount(call, count, len(calls))
+    totals["bytes"] = totals["calls"] * moved
+    for name, column in times_us.items():
+        totals[name] = np.bincount(call, column, len(calls))
+    return add_up_calls(totals.compress(totals["calls"] > 0))
+
+
+def late_totals(rank: Column, late_us: Column, at_us: Column) -> Table:
+    """A RANK_TOTAL row for each late call."""
+    rows = np.zeros(len(rank), RANK_TOTAL)
+    rows["rank"], rows["late_us"] = rank, late_us
+    rows["late_calls"], rows["late_weight"] = 1, LOG_SCALE * lateness_weights(late_us)
+    rows["log_late"] = rows["late_weight"] * np.log(late_us)
+    rows["first_us"] = rows["last_us"] = at_us
+    return rows
+
+
+def pipeline_totals(
+    rank: Column,
+    op: Column,
+    count: Column | int,
+    first_us: Column,
+    last_us: Column,
+    length_us: Column,
+) -> Table:
+    """RANK_TOTAL rows for marks of micro-steps and pipelines."""
+    rows, is_micro_step = np.zeros(len(rank), RANK_TOTAL), op == Op.MICRO_STEP
+    rows["rank"], rows["first_us"], rows["last_us"] = rank, first_us, last_us
+    rows["micro_steps"], rows["micro_step_us"] = count * is_micro_step, length_us * is_micro_step
+    rows["pipeline_us"] = length_us * ~is_micro_step
+    return rows
 
 
 def add_up_calls(calls: Table, keys: Sequence[str] = _CALL_KEYS) -> Table:

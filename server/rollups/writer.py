@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.tables import concatenate
+from rankwatch.protocol.summary import Summary
+from rankwatch.protocol.tables import Table, concatenate
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE
 from rankwatch.server import clock
+from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.incidents import IncidentLog
 from rankwatch.server.rollups import levels, resource_samples
 from rankwatch.server.rollups.aggregator import Aggregator
@@ -69,6 +71,13 @@ class RollupWriter:
         self._unstored_events += len(events)
         if sum(map(len, self._gathered)) >= _EVENTS_A_CHUNK:
             self._add_gathered()
+
+    def add_summary(self, summary: Summary, groups: Groups) -> None:
+        self._aggregator.add_summary(summary, groups)
+        self._unstored_events += summary.events
+
+    def add_transfers(self, transfers: Table) -> None:
+        self._aggregator.add_transfers(transfers)
 
     def save(self, position: int, now_us: int, *, final: bool) -> None:
         is_gathering = self._gathered and abs(now_us - self._round_us) < _SHORTEST_PERIOD_US

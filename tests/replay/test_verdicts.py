@@ -1,13 +1,19 @@
 """Every recorded job gets its right verdict, at each moment of its course."""
 
 import json
+from collections import defaultdict
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from rankwatch.protocol.blocks import decode_blocks
+from rankwatch.client.agent.export.summaries import StreamSummaries
+from rankwatch.protocol.batch import encode_batch
+from rankwatch.protocol.blocks import decode_blocks, encode_block
 from rankwatch.protocol.metadata import Process
 from rankwatch.protocol.tables import LOSS_REASONS
 from rankwatch.server.analysis import JobState
+from rankwatch.server.ingest.validate import check_together, unpack
 from tests.demo import observing
 from tests.nccl.observation import NcclObservation, check_verdict
 from tests.replay.suites import SUITES, read_batches, recording_path
@@ -16,7 +22,43 @@ _PERIOD_US = 500_000  # as often as hosts report
 _AFTER_LAST_BATCH_US = 1_500_000  # a proof must settle; far less than makes a host silent
 
 
-def verdicts(batches, limits):
+class AsEvents:
+    def observe(self, state, batch, offset_us, now_us):
+        for _, block in batch.blocks:
+            state.observe_events(decode_blocks([block]).shift_times(offset_us))
+
+    def settle(self, state, now_us):
+        pass
+
+
+class AsSummaries:
+    """As a large job's events arrive. Ranks 0 and 1 share an agent, and each other has its own."""
+
+    def __init__(self):
+        self._agents = defaultdict(lambda: StreamSummaries(is_wanted=True))
+        self._is_waiting = False
+
+    def observe(self, state, batch, offset_us, now_us):
+        events = decode_blocks([block for _, block in batch.blocks]).table()
+        for host in range(1, max(batch.origin.world_size, 2)):
+            own = events[events["rank"].clip(1) == host]
+            blocks = [(batch.clock.taken_us, encode_block(own))] if len(own) else []
+            sent = self._agents[host].add_to(replace(batch, blocks=blocks))
+            if blocks:
+                unpacked = unpack(encode_batch(sent))
+                joined = check_together([unpacked], uses_summaries=True)[1]
+                state.observe_summary(joined.shift_times(np.array([offset_us])), 0, now_us)
+                self._is_waiting = True
+
+    def settle(self, state, now_us):
+        if self._is_waiting:
+            self._is_waiting = state.settle_summaries(now_us - _PERIOD_US).is_waiting
+
+
+each_form = pytest.mark.parametrize("form", [AsEvents, AsSummaries])
+
+
+def verdicts(batches, limits, form):
     """Feeds the batches to the analysis as a server would, and yields a verdict each period."""
     now_us = batches[0].clock.sent_epoch_us
     end_us = batches[-1].clock.sent_epoch_us + _AFTER_LAST_BATCH_US
@@ -31,15 +73,15 @@ def verdicts(batches, limits):
                 origin.stream, origin.host, batch.state, clock.taken_us, offset_us, batch.behind
             )
             state.observe_metadata(batch.metadata, offset_us)
-            for _, block in batch.blocks:
-                state.observe_events(decode_blocks([block]).shift_times(offset_us))
+            form.observe(state, batch, offset_us, now_us)
+        form.settle(state, now_us)
         yield (verdict := state.judge(now_us))
         if verdict.ended and not queue:
             return
         now_us += _PERIOD_US
 
 
-def replayed(suite, name):
+def replayed(suite, name, form=AsEvents):
     """All that the analysis said of the job, in the form in which the live tests collect it."""
     path = recording_path(suite, name)
     python = ".venv-nccl/bin/python" if suite != "zoo" else ".venv/bin/python"
@@ -52,27 +94,30 @@ def replayed(suite, name):
         "dropped_events": sum(rows[loss].sum() for rows in heartbeats for loss in LOSS_REASONS),
     }
     seen = NcclObservation(hook=next(each.hook for each in processes if each.joined))
-    for verdict in verdicts(batches, SUITES[suite].limits):
+    for verdict in verdicts(batches, SUITES[suite].limits, form()):
         findings = [{**vars(each.finding), "open": each.open} for each in verdict.records]
         health = {"status": verdict.status, "note": verdict.note, "findings": findings}
         seen.note(json.loads(json.dumps(health)) | constant)
     return seen
 
 
+@each_form
 @pytest.mark.parametrize("name", SUITES["zoo"].jobs)
-def test_zoo(name):
-    observing.check(SUITES["zoo"].jobs[name], replayed("zoo", name))
+def test_zoo(name, form):
+    observing.check(SUITES["zoo"].jobs[name], replayed("zoo", name, form))
 
 
+@each_form
 @pytest.mark.parametrize("name", SUITES["nccl"].jobs)
-def test_nccl(name):
-    check_verdict(SUITES["nccl"].jobs[name], replayed("nccl", name))
+def test_nccl(name, form):
+    check_verdict(SUITES["nccl"].jobs[name], replayed("nccl", name, form))
 
 
+@each_form
 @pytest.mark.parametrize("name", SUITES["plugin"].jobs)
-def test_plugin(name):
+def test_plugin(name, form):
     case = SUITES["plugin"].jobs[name]
-    assert replayed("plugin", name).said == {(case.kind, tuple(case.culprits))}
+    assert replayed("plugin", name, form).said == {(case.kind, tuple(case.culprits))}
 
 
 @pytest.mark.parametrize("suite", SUITES)

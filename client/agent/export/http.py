@@ -3,10 +3,12 @@
 import contextlib
 import http.client
 import json
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from rankwatch.client import job_folder
 from rankwatch.client.agent.export.sender import Acknowledgement, DeliveryError, Failure
+from rankwatch.client.agent.export.summaries import StreamSummaries
 from rankwatch.client.settings import Settings
 from rankwatch.protocol.batch import Batch, encode_batch
 from rankwatch.protocol.endpoint import INGEST_PATH
@@ -17,6 +19,7 @@ from rankwatch.protocol.ring import Word
 
 _TIMEOUT_S = 10.0
 _MAX_ANSWER_BYTES = 65536
+_KEPT_STREAMS = 8  # each restart of the job begins another
 _FAILURES = {
     400: Failure.REFUSED,
     404: Failure.UNCLEAR,  # a proxy's answer while the server is being replaced
@@ -40,6 +43,8 @@ class HttpDestination:
         if settings.token:
             self._headers["Authorization"] = f"Bearer {settings.token}"
         self._path = urlsplit(settings.server).path + INGEST_PATH
+        self._summaries_of = lru_cache(_KEPT_STREAMS)(lambda stream: StreamSummaries())
+        self._may_summarize = True
         self._connection = connection_to(settings.server, settings.server_uid, _TIMEOUT_S)
 
     @property
@@ -47,6 +52,19 @@ class HttpDestination:
         return self._has_answered or job_folder.is_server_confirmed(self._folder)
 
     def post(self, batch: Batch, events_before: int) -> Acknowledgement:
+        summaries = self._summaries_of(batch.origin.stream)
+        try:
+            acknowledgement = self._post(summaries.add_to(batch))
+        except Exception as error:
+            # The server can do without summaries, so a block must never be lost over one.
+            if not isinstance(error, DeliveryError) or error.failure is Failure.REFUSED:
+                self._may_summarize &= not summaries.is_wanted
+                summaries.is_wanted = False
+            raise
+        summaries.is_wanted = acknowledgement.wants_summaries and self._may_summarize
+        return acknowledgement
+
+    def _post(self, batch: Batch) -> Acknowledgement:
         try:
             self._connection.request("POST", self._path, encode_batch(batch), self._headers)
             with self._connection.getresponse() as response:
@@ -71,6 +89,7 @@ class HttpDestination:
                     report_period_s=float(answer["report_period_s"]),
                     attempt=int(answer["attempt"]),
                     new_stream=bool(answer["new_stream"]),
+                    wants_summaries=bool(answer.get("wants_summaries")),
                     kill_order=parse(KillOrder, order, "the order") if order else None,
                 )
                 self._confirm()

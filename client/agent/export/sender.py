@@ -34,6 +34,7 @@ class Acknowledgement:
     attempt: int = 0
     new_stream: bool = False  # it held nothing of this stream before
     wants_metadata: bool = False  # it asks for all of them again
+    wants_summaries: bool = False
     kill_order: KillOrder | None = None
 
 

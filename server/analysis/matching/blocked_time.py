@@ -11,11 +11,12 @@ import numpy as np
 
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import Column, Table
-from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Flag, State
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, FIRST_POINT_TO_POINT, Flag, State
 from rankwatch.server.analysis.arrays import NEVER, least_by, run_starts
 from rankwatch.server.analysis.matching.buffer import Chunk, Matches
 
 TIME_BITS = 42  # 50 days of microseconds, beside a rank in one sortable number
+_SHORTEST_GAP_BITS, GAP_BINS = 8, 20  # from under 256 us to over a minute
 _LONGEST_US = 30 * 86_400_000_000  # an event counts for at most this long
 
 
@@ -27,22 +28,28 @@ def starts_of(events: Events | Table) -> Column:
     return np.where(started_us != 0, started_us, events["enqueued_us"])
 
 
-def is_timed(events: Events) -> Column:
-    """Which events are communication whose length is known."""
-    calls = events.calls
+def are_timed(calls: Table) -> Column:
     ended = (calls["state"] == State.COMPLETED) | (calls["state"] == State.FAILED)
     measured = calls["flags"] & (Flag.LATE_END | Flag.REFUSED) == 0
-    usable = (calls["op"] < FIRST_LIFECYCLE) & ended & measured
-    timed: Column = usable.take(events["call"]) & (events["finished_us"] != 0)
+    mask: Column = (calls["op"] < FIRST_LIFECYCLE) & ended & measured
+    return mask
+
+
+def are_untimed(calls: Table) -> Column:
+    seen_late = calls["flags"] & (Flag.LATE_END | Flag.REFUSED) == Flag.LATE_END
+    mask: Column = (calls["op"] < FIRST_LIFECYCLE) & (calls["state"] == State.COMPLETED) & seen_late
+    return mask
+
+
+def is_timed(events: Events) -> Column:
+    """Which events are communication whose length is known."""
+    timed: Column = are_timed(events.calls).take(events["call"]) & (events["finished_us"] != 0)
     return timed
 
 
 def is_untimed(events: Events) -> Column:
     """Which events are communication of which only the greatest possible length is known."""
-    calls = events.calls
-    seen_late = calls["flags"] & (Flag.LATE_END | Flag.REFUSED) == Flag.LATE_END
-    usable = (calls["op"] < FIRST_LIFECYCLE) & (calls["state"] == State.COMPLETED) & seen_late
-    untimed: Column = usable.take(events["call"]) & (events["finished_us"] != 0)
+    untimed: Column = are_untimed(events.calls).take(events["call"]) & (events["finished_us"] != 0)
     return untimed
 
 
@@ -89,6 +96,26 @@ class Blocked(NamedTuple):
     rows: Column
     blocked_us: Column  # for how long each blocked its rank
     gap_us: Column  # for how long nothing had blocked the rank before it
+
+
+def may_hide_work(calls: Table) -> Column:
+    """A collective whose end was seen late may have hidden any amount of work."""
+    mask: Column = (calls["flags"] & Flag.LATE_END != 0) & (calls["op"] < FIRST_POINT_TO_POINT)
+    return mask
+
+
+def work_us(events: Events, blocked: Blocked) -> Column:
+    """The most that each rank can have worked before each call ended."""
+    if not (unsure := may_hide_work(events.calls)).any():
+        return blocked.gap_us
+    hidden_us: Column = blocked.blocked_us * unsure.take(events["call"].take(blocked.rows))
+    return blocked.gap_us + hidden_us
+
+
+def gap_bins(gap_us: Column) -> Column:
+    """Gaps are counted by their length, in powers of two."""
+    bins: Column = (np.frexp(gap_us)[1] - _SHORTEST_GAP_BITS).clip(0, GAP_BINS - 1)
+    return bins
 
 
 class BlockedTime:

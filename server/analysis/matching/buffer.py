@@ -30,6 +30,14 @@ def are_messages(op: Column) -> Column:
     return mask
 
 
+def can_match(events: Events) -> Column:
+    """All but marks, refused calls, failed messages, and the calls of files that number none."""
+    calls = events.calls
+    by_call = are_messages(calls["op"]) & (calls["state"] != State.FAILED) | are_collectives(calls)
+    mask: Column = by_call.take(events["call"]) & (events["seq"] != 0)
+    return mask
+
+
 def link_keys(events: Events | Table) -> Column:
     """A hash of the group and, for a message, of its sender, receiver and tag."""
     calls = events.calls if isinstance(events, Events) else events
@@ -58,17 +66,13 @@ def member_counts(calls: "Table | Matches", groups: Groups) -> Column:
 class Chunk:
     """Finished events that came together, grouped by match.
 
-    Events that can match nothing share the key 0: marks, refused calls, failed messages, and the
-    calls of files that do not number them.
+    Events that can match nothing share the key 0.
     """
 
     def __init__(self, events: Events) -> None:
         self.events = events
-        calls = events.calls
-        can_match = are_messages(calls["op"]) & (calls["state"] != State.FAILED)
-        can_match |= are_collectives(calls)
         keys = match_keys(events)
-        keys *= can_match.take(events["call"]) & (events["seq"] != 0)
+        keys *= can_match(events)
         firsts, self.match = group_by(keys)  # by event: its column in `table`
         samples = events.take(firsts)
         self.keys, self.found = keys.take(firsts), np.bincount(self.match)

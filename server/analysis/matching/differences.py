@@ -154,7 +154,13 @@ class Differences:
         """Keeps one call of each collective. Those that differ have been a finding already."""
         members, is_message = member_counts(oldest, groups), are_messages(oldest["op"])
         can_pair = ~np.isin(oldest["group"], list(self._unordered_groups))
-        self.uncompared += int(oldest["found"][(is_message & can_pair) | (members == 0)].sum())
+        lost = (is_message & can_pair) | (members == 0)
+        # One late host holds up far more collectives' calls than messages, so those can wait on.
+        if 0 < oldest["found"][is_message & can_pair].sum() <= self._max_calls // 8:
+            messages = oldest.compress(is_message & can_pair).calls()[0]
+            self._matcher.add(Chunk(messages.compacted()), groups)
+            lost = members == 0
+        self.uncompared += int(oldest["found"][lost].sum())
         agreed = oldest.compress(~is_message & (members > 0) & ~oldest.vary_in(_signatures))
         calls, match = agreed.calls()
         new = calls.take(np.unique(match, return_index=True)[1]).table()

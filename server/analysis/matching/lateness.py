@@ -22,7 +22,7 @@ from rankwatch.server.analysis.arrays import (
     medians_by,
     varies_by,
 )
-from rankwatch.server.analysis.matching.blocked_time import blocked_since_us
+from rankwatch.server.analysis.matching.blocked_time import TIME_BITS, blocked_since_us
 from rankwatch.server.analysis.matching.buffer import Matches
 from rankwatch.server.analysis.matching.compare import collective_key
 from rankwatch.server.analysis.state.groups import Groups
@@ -31,7 +31,7 @@ from rankwatch.server.analysis.state.groups import Groups
 SYMMETRIC_OPS = (Op.ALL_REDUCE, Op.ALL_GATHER, Op.REDUCE_SCATTER, Op.ALL_TO_ALL, Op.BARRIER)
 NOTICEABLE_US = 5_000
 _FULL_WEIGHT_US = 100_000
-_IS_SYMMETRIC = mask_of(list(SYMMETRIC_OPS), 256)
+IS_SYMMETRIC = mask_of(list(SYMMETRIC_OPS), 256)
 _KEPT_FIELDS = ("seq", "enqueued_us", "started_us", "finished_us", "op", "flags")
 
 
@@ -70,7 +70,7 @@ class Lateness:
         rows, late_us = rows[late_us >= NOTICEABLE_US], late_us[late_us >= NOTICEABLE_US]
         own_us = late_us
         if len(rows):
-            own_us = _own_time_us(found.calls["started_us"][rows], self._previous(found, rows))
+            own_us = own_time_us(found.calls["started_us"][rows], self._previous(found, rows))
             late_us = np.minimum(late_us, own_us)
             if (found.calls.calls["flags"] & Flag.DEVICE).any():
                 late_us = np.minimum(late_us, self._new_delay_us(found, rows))
@@ -145,17 +145,12 @@ class Lateness:
         previous = self._previous(found, everyone)
         enqueued_us = calls["enqueued_us"][everyone]
         period_us = enqueued_us - previous["enqueued_us"]
-        # An end that was seen late may have come before the call.
-        ended_us = np.where(
-            previous["flags"] & Flag.LATE_END, previous["started_us"], previous["finished_us"]
-        )
-        on_device = calls.calls["flags"].take(calls["call"][everyone]) & Flag.DEVICE != 0
-        is_ahead = on_device & (enqueued_us < ended_us)
-        pace_us = least_by(found.match[everyone[is_ahead]], period_us[is_ahead], count)
+        ahead = is_ahead(calls.take(everyone), previous)
+        pace_us = least_by(found.match[everyone[ahead]], period_us[ahead], count)
         pace_us, own = pace_us[found.match[rows]], np.searchsorted(everyone, rows)
         queued_us = calls["started_us"][rows] - enqueued_us[own]  # behind its own kernels
         lost_us = np.maximum(period_us[own] - pace_us, queued_us)
-        return np.where((pace_us == NEVER) | is_ahead[own], NEVER, lost_us)
+        return np.where((pace_us == NEVER) | ahead[own], NEVER, lost_us)
 
 
 def lateness_weights(late_us: Column) -> Column:
@@ -195,7 +190,7 @@ def _after_the_median(
     # Members that come from different lines do different work, as under DDP's join().
     wanted = wanted & ~varies_by(match, calls["site"] & LINE_MASK, len(group))[1]
     group_count, host_count = len(groups.sizes), int(host.max()) + 1
-    ends_together = _IS_SYMMETRIC[calls.calls["op"]] & (calls.calls["flags"] & Flag.LATE_END == 0)
+    ends_together = IS_SYMMETRIC[calls.calls["op"]] & (calls.calls["flags"] & Flag.LATE_END == 0)
     symmetric = ~mask_of(match[~ends_together.take(calls["call"])], len(group))
     clock = host.take(calls["rank"])
     spread = mask_of(group[varies_by(match, clock, len(group))[1]], group_count)
@@ -216,11 +211,37 @@ def _after_the_median(
     return rows, arrived_us - median_us.take(match.take(rows))
 
 
-def _own_time_us(started_us: Column, previous: dict[str, Column]) -> Column:
+def own_time_us(started_us: Column, previous: dict[str, Column]) -> Column:
     """The time since the member's previous call in the group ended: the most that it can be late
     by. So DDP's buckets count one delay once, and a wait in a broadcast is not passed on."""
     began_us, ended_us = previous["started_us"], previous["finished_us"]
     # DDP overlaps its all-reduces. Its broadcasts only seem to overlap: their end is polled late.
-    overlaps = (ended_us > started_us) & _IS_SYMMETRIC[previous["op"]]
+    overlaps = (ended_us > started_us) & IS_SYMMETRIC[previous["op"]]
     own_us: Column = started_us - np.where(overlaps, began_us, np.minimum(ended_us, started_us))
     return own_us
+
+
+def is_ahead(calls: Events, previous: dict[str, Column]) -> Column:
+    """Whether the host made each call while its device was still in the one before."""
+    # An end that was seen late may have come before the call.
+    ended_us = np.where(
+        previous["flags"] & Flag.LATE_END, previous["started_us"], previous["finished_us"]
+    )
+    mask: Column = (calls["flags"] & Flag.DEVICE != 0) & (calls["enqueued_us"] < ended_us)
+    return mask
+
+
+def collection_before_us(calls: Events, own_us: Column, collections: Events) -> Column:
+    """The length of each rank's last garbage collection, if it ran since its previous call."""
+    rank, started_us = calls["rank"], calls["started_us"]
+    if not len(collections) or not len(calls):
+        return np.zeros(len(rank), np.int64)
+    origin_us = min(collections["finished_us"].min(), started_us.min())
+    ended = (collections["rank"] << TIME_BITS) + collections["finished_us"] - origin_us
+    order = np.argsort(ended)
+    before = np.searchsorted(ended[order], (rank << TIME_BITS) + started_us - origin_us, "right")
+    last = collections.take(order[before - 1])
+    recent = (before > 0) & (last["rank"] == rank)
+    recent &= last["finished_us"] > started_us - own_us
+    length_us: Column = (last["finished_us"] - last["started_us"]) * recent
+    return length_us

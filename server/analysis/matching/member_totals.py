@@ -6,12 +6,17 @@ import numpy as np
 
 from rankwatch.protocol import tables
 from rankwatch.protocol.columns import Events
+from rankwatch.protocol.summary import Summary
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Op
 from rankwatch.server.analysis.arrays import NEVER, greatest_by, group_by, least_by, mix
-from rankwatch.server.analysis.matching.blocked_time import TIME_BITS, Blocked, starts_of
+from rankwatch.server.analysis.matching.blocked_time import Blocked, starts_of
 from rankwatch.server.analysis.matching.buffer import Matches
-from rankwatch.server.analysis.matching.lateness import LateCalls, lateness_weights
+from rankwatch.server.analysis.matching.lateness import (
+    LateCalls,
+    collection_before_us,
+    lateness_weights,
+)
 
 _KEYS = ("group", "rank", "site")  # the site is 0 except in the rows of late calls
 _FIRSTS = ("first_us", "first_late_us")
@@ -37,6 +42,7 @@ _LONGEST_EPOCH_US = 1_800_000_000
 _STEPS_AN_EPOCH = 30
 _KEPT_COLLECTIONS = 50_000
 _UNMERGED_TABLES = 32
+_UNMERGED_ROWS = 1 << 18
 
 
 class MemberTotals:
@@ -60,42 +66,73 @@ class MemberTotals:
             kept = Events.join([self._collections, events.compress((op == Op.GC).take(call))])
             self._collections = kept.latest(_KEPT_COLLECTIONS)
         rows, blocked_us, _ = blocked
-        is_message = (op >= FIRST_POINT_TO_POINT).take(call.take(rows))
-        columns = {
-            "group": events.calls["group"].take(call.take(rows)),
-            "rank": events["rank"].take(rows),
-            "first_us": starts_of(events).take(rows),
-            "last_us": events["finished_us"].take(rows),
-            "messages": is_message,
-            "collectives": ~is_message,
-            "blocked_us": blocked_us * ~is_message,
-            "peer_blocked_us": blocked_us * is_message,
-        }
-        self._current.append(_add_up(columns))
+        own = call.take(rows)
+        self._add_calls(
+            {
+                "group": events.calls["group"].take(own),
+                "rank": events["rank"].take(rows),
+                "first_us": starts_of(events).take(rows),
+                "last_us": events["finished_us"].take(rows),
+            },
+            (op >= FIRST_POINT_TO_POINT).take(own),
+            1,
+            blocked_us,
+        )
         if len(late.calls):
-            self._current.append(self._totals_of(late))
-        if len(self._current) > _UNMERGED_TABLES:
-            self._current = [add_up(self._current, _KEYS)]
+            by_gc = 2 * collection_before_us(late.calls, late.own_us, self._collections)
+            keys = {name: late.calls[name] for name in _KEYS}
+            self._add_late(keys, late.calls["started_us"], late.late_us, by_gc >= late.late_us)
         timed = (complete["op"] < FIRST_POINT_TO_POINT) & (complete["finished_us"] != 0)
         if timed.any():
             self._advance(int(complete["step"][timed].max()), complete["finished_us"][timed])
 
-    def _totals_of(self, late: LateCalls) -> Table:
-        by_gc = 2 * _collection_before_us(late, self._collections) >= late.late_us
-        weights = lateness_weights(late.late_us)
-        return _add_up(
-            {name: late.calls[name] for name in _KEYS}
-            | dict.fromkeys((*_FIRSTS, *_LASTS), late.calls["started_us"])
-            | {
-                "late": np.ones(len(by_gc)),
-                "late_us": late.late_us,
-                "log_late_us": np.log(late.late_us),
-                "late_weight": weights,
-                "weighted_log_late_us": weights * np.log(late.late_us),
-                "gc_late": by_gc,
-                "gc_late_us": late.late_us * by_gc,
-            }
-        )
+    def add_summary(self, summary: Summary) -> None:
+        calls, late, series = summary.calls, summary.late, summary.communication
+        if not len(series):
+            return
+        columns = {name: series[name] for name in ("rank", "first_us", "last_us")}
+        columns["group"] = calls["group"].take(series["call"])
+        is_message = (calls["op"] >= FIRST_POINT_TO_POINT).take(series["call"])
+        self._add_calls(columns, is_message, series["count"], series["covered_us"])
+        if len(late):
+            own = summary.series.take(late["series"])
+            keys = {name: calls[name].take(own["call"]) for name in ("group", "site")}
+            keys["rank"] = own["rank"]
+            self._add_late(keys, late["at_us"], late["late_us"], late["by_gc"] != 0)
+        self._advance(int(series["step"].max()), series["last_us"])
+
+    def _add_calls(
+        self,
+        columns: dict[str, Column],
+        is_message: Column,
+        count: Column | int,
+        blocked_us: Column,
+    ) -> None:
+        sums = {
+            "messages": count * is_message,
+            "collectives": count * ~is_message,
+            "blocked_us": blocked_us * ~is_message,
+            "peer_blocked_us": blocked_us * is_message,
+        }
+        self._current.append(_add_up(columns | sums))
+        rows = list(map(len, self._current))
+        if len(rows) > _UNMERGED_TABLES or sum(rows) > max(_UNMERGED_ROWS, 2 * rows[0]):
+            self._current = [_merged(self._current, _KEYS)]
+
+    def _add_late(
+        self, keys: dict[str, Column], at_us: Column, late_us: Column, by_gc: Column
+    ) -> None:
+        weights = lateness_weights(late_us)
+        sums = {
+            "late": np.ones(len(by_gc)),
+            "late_us": late_us,
+            "log_late_us": np.log(late_us),
+            "late_weight": weights,
+            "weighted_log_late_us": weights * np.log(late_us),
+            "gc_late": by_gc,
+            "gc_late_us": late_us * by_gc,
+        }
+        self._current.append(_add_up(keys | dict.fromkeys((*_FIRSTS, *_LASTS), at_us) | sums))
 
     def _advance(self, step: int, ends_us: Column) -> None:
         """Starts a new epoch if it is time. In a job without steps, collectives count as steps."""
@@ -108,18 +145,22 @@ class MemberTotals:
             return
         steps = abs(step - self._epoch_first_step)
         if not step:
-            self._current = [add_up(self._current, _KEYS)]
+            self._current = [_merged(self._current, _KEYS)]
             steps = self._current[0]["collectives"].max(initial=0)
         if steps >= _STEPS_AN_EPOCH or age_us >= _LONGEST_EPOCH_US:
-            self._previous, self._current = [add_up(self._current, _KEYS)], []
+            self._previous, self._current = [_merged(self._current, _KEYS)], []
             self._epoch_since_us, self._epoch_first_step = until_us, step
 
 
 def add_up(parts: Sequence[Table], keys: Sequence[str]) -> Table:
     """One MEMBER_TOTAL row for each value of these keys, in their order."""
-    rows = tables.concatenate(parts, MEMBER_TOTAL)
-    totals = _add_up({name: rows[name] for name in (*keys, *_FIRSTS, *_LASTS, *_SUMS)})
+    totals = _merged(parts, keys)
     return totals.take(np.lexsort([totals[name] for name in reversed(keys)]))
+
+
+def _merged(parts: Sequence[Table], keys: Sequence[str]) -> Table:
+    rows = tables.concatenate(parts, MEMBER_TOTAL)
+    return _add_up({name: rows[name] for name in (*keys, *_FIRSTS, *_LASTS, *_SUMS)})
 
 
 def _add_up(columns: dict[str, Column]) -> Table:
@@ -133,19 +174,3 @@ def _add_up(columns: dict[str, Column]) -> Table:
             by = least_by if name in _FIRSTS else greatest_by if name in _LASTS else np.bincount
             totals[name] = by(index, column, len(firsts))
     return totals
-
-
-def _collection_before_us(late: LateCalls, collections: Events) -> Column:
-    """The length of each rank's last garbage collection, if it ran since its previous call."""
-    rank, started_us = late.calls["rank"], late.calls["started_us"]
-    if not len(collections):
-        return np.zeros(len(rank), np.int64)
-    origin_us = min(collections["finished_us"].min(), started_us.min())
-    ended = (collections["rank"] << TIME_BITS) + collections["finished_us"] - origin_us
-    order = np.argsort(ended)
-    before = np.searchsorted(ended[order], (rank << TIME_BITS) + started_us - origin_us, "right")
-    last = collections.take(order[before - 1])
-    recent = (before > 0) & (last["rank"] == rank)
-    recent &= last["finished_us"] > started_us - late.own_us
-    length_us: Column = (last["finished_us"] - last["started_us"]) * recent
-    return length_us

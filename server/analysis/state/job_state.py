@@ -28,26 +28,22 @@ from rankwatch.protocol.metadata import (
     Stack,
 )
 from rankwatch.protocol.names import count_ranks
+from rankwatch.protocol.summary import Summary
 from rankwatch.protocol.tables import Column, Table
-from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Op
+from rankwatch.protocol.vocabulary import Activity, Op, State
 from rankwatch.server.analysis.engine import analyze
 from rankwatch.server.analysis.findings import Limits, Record, Verdict
 from rankwatch.server.analysis.kill_planner import KillPlanner
 from rankwatch.server.analysis.lifecycle import FindingHistory
-from rankwatch.server.analysis.matching.blocked_time import BlockedTime
-from rankwatch.server.analysis.matching.differences import Differences
-from rankwatch.server.analysis.matching.lateness import Lateness
-from rankwatch.server.analysis.matching.member_totals import MemberTotals
-from rankwatch.server.analysis.matching.swaps import Swaps
+from rankwatch.server.analysis.matching.buffer import are_messages
+from rankwatch.server.analysis.matching.summary_matcher import Progress, SummaryMatcher
 from rankwatch.server.analysis.state.call_stacks import CallStacks
 from rankwatch.server.analysis.state.communicators import Communicators
+from rankwatch.server.analysis.state.event_history import EventHistory
 from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.analysis.state.hardware_log import HardwareLog
-from rankwatch.server.analysis.state.pace import Pace
 from rankwatch.server.analysis.state.pauses import PauseHistory
-from rankwatch.server.analysis.state.rhythm import Rhythm
 from rankwatch.server.analysis.state.snapshot import Frontier, Snapshot
-from rankwatch.server.analysis.state.work import RecentWork
 
 # Beyond these, a job's further groups and sites are counted, and stay unknown.
 MAX_GROUPS = 1 << 16
@@ -88,7 +84,6 @@ class JobState:
         self._history = FindingHistory(history)
         self._kill_planner = KillPlanner(self._history)
         self._pause_history = PauseHistory([*earlier, *history])
-        self._rhythm = Rhythm()
         self._own_hang_after_s = 0.0
         self._watching_since_us = self._judged_us = watching_since_us
         self._reports: dict[str, _Report] = {}
@@ -98,7 +93,6 @@ class JobState:
         self._members = 0
         self._known_heartbeats: _Heartbeats | None = None
         self._sites = CallStacks()
-        self._swaps = Swaps(self._sites)
         self._processes: dict[int, Process] = {}
         self._endings: dict[int, Ending] = {}
         self._handlings: dict[int, Handling] = {}
@@ -113,12 +107,8 @@ class JobState:
         self._losses: dict[str, Loss] = {}
         self._ignored_groups = self._ignored_sites = 0
         self._new_events: list[Events] = []
-        self._differences = Differences(world_size)
-        self._lateness = Lateness()
-        self._member_totals = MemberTotals()
-        self._blocked_time = BlockedTime(world_size)
-        self._work = RecentWork(world_size)
-        self._pace = Pace()
+        self._events = EventHistory(world_size, self._sites)
+        self._summaries = SummaryMatcher()
 
     def observe_host(
         self, stream: str, host: str, state: HostState, taken_us: int, offset_us: int, behind: bool
@@ -199,16 +189,27 @@ class JobState:
         if self._new_events or self._has_new_groups:
             events = self._communicators.translate_events(Events.join(self._new_events))
             self._new_events, self._has_new_groups = [], False
-            complete = self._differences.add(events, self._groups)
-            self._swaps.add(complete)
-            late = self._lateness.find(complete, self._groups, self._heartbeats().host)
-            # Calls whose end was seen late count too: a rank that may have waited is not blamed.
-            communicates = (events.calls["op"] < FIRST_LIFECYCLE).take(events["call"])
-            blocked = self._blocked_time.measure(events, communicates)
-            self._member_totals.add(events, blocked, complete, late)
-            self._work.add(events, blocked)
-            self._pace.add(events, blocked, complete)
-            self._rhythm.add(events)
+            self._events.add(events, self._groups, self._heartbeats().host)
+
+    def observe_summary(self, summary: Summary, position: int, now_us: int) -> None:
+        """A large job's events, as their summary. Its calls wait for `settle_summaries`."""
+        self.digest()
+        calls = self._communicators.translate(summary.calls)
+        self._summaries.add(summary, calls, self._groups, position, now_us)
+
+    def settle_summaries(self, expired_us: int) -> Progress:
+        """Compares the calls whose peers have come, and those that were observed before a time."""
+        progress = self._summaries.settle(expired_us)
+        if len(progress.suspects):
+            suspects = self._communicators.translate_events(progress.suspects)
+            self._events.compare(suspects, self._groups)
+        if progress.finished is not None:
+            self._events.add_sums(progress.finished)
+        return progress
+
+    @property
+    def groups(self) -> Groups:
+        return self._groups
 
     def resume(self, now_us: int) -> None:
         """Count hosts' silence from now, because the server could take no reports before."""
@@ -265,6 +266,20 @@ class JobState:
             )
         return self._known_heartbeats
 
+    def _suspects(self, open_events: Table, heartbeats: _Heartbeats) -> tuple[Table, Table]:
+        """With the peers of stuck calls that summaries hold: a verdict cannot wait."""
+        unmatched, messages = self._events.differences.suspects(open_events)
+        if self._summaries.is_empty:
+            return unmatched, messages
+        rank = open_events["rank"]
+        open_us = heartbeats.taken_us.take(rank) - open_events["enqueued_us"]
+        has_ended = (heartbeats.rows["activity"] == Activity.ENDED).take(rank)
+        is_stuck = (open_us >= self._limits.hang_after_us // 4) | has_ended
+        is_stuck |= open_events["state"] == State.FAILED
+        peers = self._communicators.translate(self._summaries.peers_of(open_events[is_stuck]))
+        is_message = are_messages(peers["op"])
+        return np.append(unmatched, peers[~is_message]), np.append(messages, peers[is_message])
+
     def snapshot(self) -> Snapshot:
         self.digest()
         groups, reports, heartbeats = self._groups, self._reports.values(), self._heartbeats()
@@ -275,7 +290,7 @@ class JobState:
         spans = open_events.compress(is_span)
         open_events = open_events.compress(~is_span) if len(spans) else open_events
         open_group = groups.index_of(open_events["group"])
-        unmatched, messages = self._differences.suspects(open_events)
+        unmatched, messages = self._suspects(open_events, heartbeats)
         return Snapshot(
             heartbeats=heartbeats.rows,
             taken_us=heartbeats.taken_us,
@@ -287,16 +302,16 @@ class JobState:
             open=open_events,
             open_slot=groups.slot_of(open_group, open_events["rank"]),
             unmatched=unmatched,
-            diverged=list(self._differences.diverged.values()),
+            diverged=list(self._events.differences.diverged.values()),
             messages=messages,
-            member_totals=self._member_totals.rows,
-            work=self._work.epochs,
-            pace=self._pace.points,
+            member_totals=self._events.member_totals.rows,
+            work=self._events.work.epochs,
+            pace=self._events.pace.points,
             leaks=self._gather("leaks", tables.LEAKS, *tables.LEAK_TIMES)[0],
             spans=spans,
-            rhythm=self._rhythm,
+            rhythm=self._events.rhythm,
             pause_history=self._pause_history,
-            swaps=self._swaps.found,
+            swaps=self._events.swaps.found,
             sites=self._sites,
             processes=self._processes,
             endings=self._endings,
@@ -309,7 +324,7 @@ class JobState:
             hardware=self._hardware,
             failed_connections=self._failed_connections,
             losses=self._losses,
-            uncompared=self._differences.uncompared,
+            uncompared=self._events.differences.uncompared,
             ignored_groups=self._ignored_groups,
             ignored_sites=self._ignored_sites,
             behind=any(report.behind for report in reports),

@@ -7,7 +7,9 @@ are the device's. In a job without steps, each call site's calls count as steps 
 import numpy as np
 
 from rankwatch.protocol.columns import Events
+from rankwatch.protocol.summary import FOLLOWED_RANK, Summary
 from rankwatch.protocol.tables import Column, Table
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE
 from rankwatch.server.analysis.arrays import NEVER, least_by, mix
 from rankwatch.server.analysis.matching.blocked_time import Blocked, durations_us
 from rankwatch.server.analysis.matching.buffer import Matches
@@ -52,10 +54,20 @@ class Pace:
         rank = events["rank"].take(blocked.rows)
         if self._rank < 0 and len(rank):
             self._rank = int(rank[0])
-        own = events.take(blocked.rows[rank == self._rank])
+        self._follow(events.take(blocked.rows[rank == self._rank]))
+
+    def add_summary(self, summary: Summary) -> None:
+        totals, series, own = self._totals, summary.communication, summary.followed
+        totals["compute_us"] += summary.gaps["total_us"].sum(dtype=float)
+        totals["blocked_us"] += series["covered_us"].sum(dtype=float)
+        totals["transfer_us"] += series["moving_us"].sum(dtype=float)
+        own = own[(own["rank"] == FOLLOWED_RANK) & (own["op"] < FIRST_LIFECYCLE)]
+        self._follow(Events.of(own[np.argsort(own["finished_us"], kind="stable")]))
+
+    def _follow(self, own: Events) -> None:
         if not len(own):
             return
-        points = totals.repeat(len(own))
+        points = self._totals.repeat(len(own))
         points["at_us"] = np.maximum.accumulate(own["finished_us"])
         points["calls"] += np.arange(1, len(own) + 1)
         points["bytes"] += own["bytes"].cumsum(dtype=float)

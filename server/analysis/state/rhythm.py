@@ -5,6 +5,7 @@ from collections import deque
 import numpy as np
 
 from rankwatch.protocol.columns import Events
+from rankwatch.protocol.summary import FOLLOWED_RANK
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, DeviceFlag, Op
 
 # Loading a model loops too, but over broadcasts, scatters, gathers and barriers.
@@ -24,7 +25,7 @@ class Rhythm:
         self._gaps: deque[tuple[int, int, int]] = deque(maxlen=256)  # step, operation, length
 
     def add(self, events: Events) -> None:
-        own = events.take(np.flatnonzero(events["rank"] == 0))
+        own = events.take(np.flatnonzero(events["rank"] == FOLLOWED_RANK))
         own = own.compress((own["op"] < FIRST_LIFECYCLE) | (own["op"] == Op.STEP))
         own = own.compress(own["device_flags"] & DeviceFlag.SIDE_THREAD == 0)
         if not len(own):

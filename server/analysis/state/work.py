@@ -10,11 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwatch.protocol.columns import Events
+from rankwatch.protocol.summary import Summary
 from rankwatch.protocol.tables import Column
-from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag
-from rankwatch.server.analysis.matching.blocked_time import Blocked
+from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT
+from rankwatch.server.analysis.matching.blocked_time import (
+    GAP_BINS,
+    Blocked,
+    gap_bins,
+    may_hide_work,
+    work_us,
+)
 
-_SHORTEST_BITS, _BINS = 8, 20  # from under 256 us to over a minute
 _EPOCHS = 3
 _SHORTEST_EPOCH_US = 3_000_000
 _LONGEST_EPOCH_US = 1_800_000_000
@@ -37,7 +43,7 @@ class Work:
     @classmethod
     def none(cls, world_size: int) -> "Work":
         return cls(
-            *np.zeros((3, world_size, _BINS), np.int64), *np.zeros((2, world_size), np.int64)
+            *np.zeros((3, world_size, GAP_BINS), np.int64), *np.zeros((2, world_size), np.int64)
         )
 
     @classmethod
@@ -50,6 +56,12 @@ class Work:
             for name in ("gaps", "gap_us", "messages", "covered_us")
         )
         return cls(gaps, gap_us, site, messages, covered_us)
+
+    def add_gaps(self, rank: Column, site: Column, count: Column | int, total_us: Column) -> None:
+        cell = rank * GAP_BINS + gap_bins(total_us / count)
+        np.add.at(self.gaps.ravel(), cell, count)
+        np.add.at(self.gap_us.ravel(), cell, total_us)
+        self.site.put(cell, site)
 
     def recurring_us(self, times: int) -> Column:
         """By rank and bin, the gaps' time if none counts for more than the `times`-th longest.
@@ -80,25 +92,33 @@ class RecentWork:
         self._first_step = 0
 
     def add(self, events: Events, blocked: Blocked) -> None:
-        if not len(blocked.rows):
-            return
-        step = int(events["step"].max())
+        if len(blocked.rows):
+            work, calls = self._epoch_at(int(events["step"].max())), events.calls
+            call, rank = events["call"].take(blocked.rows), events["rank"].take(blocked.rows)
+            work.add_gaps(rank, calls["site"].take(call), 1, work_us(events, blocked))
+            is_message = (calls["op"] >= FIRST_POINT_TO_POINT).astype(np.int64)
+            np.add.at(work.messages, rank, is_message.take(call))
+            np.add.at(work.covered_us, rank, blocked.gap_us + blocked.blocked_us)
+
+    def add_summary(self, summary: Summary) -> None:
+        series, gaps, calls = summary.communication, summary.gaps, summary.calls
+        if len(series):
+            work = self._epoch_at(int(series["step"].max()))
+            rank, call = (summary.series[name].take(gaps["series"]) for name in ("rank", "call"))
+            count, gap_us = gaps["count"].astype(np.int64), gaps["total_us"].astype(np.int64)
+            work.add_gaps(rank, calls["site"].take(call), count, gap_us)
+            np.add.at(work.covered_us, rank, gap_us)
+            rank, call = series["rank"].astype(np.intp), series["call"].astype(np.intp)
+            is_message = (calls["op"] >= FIRST_POINT_TO_POINT).astype(np.int64)
+            np.add.at(work.messages, rank, series["count"] * is_message.take(call))
+            covered_us = series["covered_us"] * ~may_hide_work(calls).take(call)
+            np.add.at(work.covered_us, rank, covered_us.astype(np.int64))
+
+    def _epoch_at(self, step: int) -> Work:
         if not self.epochs or self._is_over(self.epochs[-1], step):
             self.epochs = [*self.epochs[1 - _EPOCHS :], Work.none(self._world_size)]
             self._first_step = step
-        work, calls = self.epochs[-1], events.calls
-        call, rank = events["call"].take(blocked.rows), events["rank"].take(blocked.rows)
-        is_message = calls["op"] >= FIRST_POINT_TO_POINT
-        gap_us = blocked.gap_us
-        # A collective whose end was seen late may have hidden any amount of work.
-        if (unsure := (calls["flags"] & Flag.LATE_END != 0) & ~is_message).any():
-            gap_us = gap_us + blocked.blocked_us * unsure.take(call)
-        cell = rank * _BINS + (np.frexp(gap_us)[1] - _SHORTEST_BITS).clip(0, _BINS - 1)
-        np.add.at(work.gaps.ravel(), cell, 1)
-        np.add.at(work.gap_us.ravel(), cell, gap_us)
-        work.site.put(cell, calls["site"].take(call))
-        np.add.at(work.messages, rank, is_message.astype(np.int64).take(call))
-        np.add.at(work.covered_us, rank, blocked.gap_us + blocked.blocked_us)
+        return self.epochs[-1]
 
     def _is_over(self, epoch: Work, step: int) -> bool:
         age_us, messages = epoch.covered_us.max(), epoch.messages.max()

@@ -14,8 +14,8 @@ from rankwatch.protocol.batch import MAX_BATCH_BYTES, Clock, encode_batch, split
 from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.endpoint import INGEST_PATH
 from rankwatch.protocol.metadata import Connection, Ending, Error, Group, Process, Site, Stack
-from rankwatch.server.ingest.route import report_period_s
 from rankwatch.server.ingest.validate import validate_batch
+from rankwatch.server.monitor.report_period import report_period_s
 from tests.support.batches import Host, event, heartbeat, lane, open_event, post
 
 
@@ -120,6 +120,7 @@ def test_the_receipt_tells_the_agent_what_it_needs(server):
         "hang_after_s": 2,
         "new_stream": True,
         "report_period_s": 0.5,
+        "wants_summaries": False,
     }
     assert host.send(server)["new_stream"] is False
 

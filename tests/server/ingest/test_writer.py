@@ -10,6 +10,7 @@ import pytest
 
 from rankwatch.protocol.batch import Clock, encode_batch
 from rankwatch.protocol.blocks import FormatError
+from rankwatch.server.analysis import Limits
 from rankwatch.server.ingest.writer import BatchWriter, PendingBatch
 from rankwatch.server.metrics import Counters
 from rankwatch.server.monitor import event_reader
@@ -35,7 +36,7 @@ def store_together(store, batches, counters=None, cache=None):
 
     opener = PendingBatch(b"", 0, time.monotonic(), None)
     with closing(
-        BatchWriter(store, counters or Counters(), cache or EventCache(), answer)
+        BatchWriter(store, Limits(), counters or Counters(), cache or EventCache(), answer)
     ) as writer:
         writer.submit(opener)
         assert len(answered.get(timeout=60)) == len(queued)

@@ -1,0 +1,144 @@
+"""Passes a large job's summaries to its analysis, and then to its rollups, on another thread."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from rankwatch.protocol.blocks import FormatError
+from rankwatch.protocol.summary import Summary, join_packed
+from rankwatch.protocol.validation import check_events
+from rankwatch.server.analysis import JobState
+from rankwatch.server.analysis.arrays import NEVER
+from rankwatch.server.analysis.matching.summarize import Summarizer
+from rankwatch.server.analysis.matching.summary_matcher import Progress
+from rankwatch.server.analysis.state.groups import Groups
+from rankwatch.server.metrics import Counters
+from rankwatch.server.monitor.event_reader import DecodedEvents, EventReader
+from rankwatch.server.monitor.feed import Feed
+from rankwatch.server.store import Job
+
+_ROUND_S = 0.3  # a backlog must not hold up this job's verdict, or other jobs'
+_SLACK_US = 600_000  # beyond the hosts' period, for a call's peers
+_MAX_QUEUED_BYTES = 256 << 20  # the analysis then waits for the rollups
+
+
+class SummaryFeed(Feed):
+    def __init__(
+        self, events: EventReader, counters: Counters, job: Job, state: JobState, period_s: float
+    ) -> None:
+        super().__init__(events, counters, job, state)
+        self._patience_us = round(period_s * 1e6) + _SLACK_US
+        self._counted_position = self._settled_position = self._rollups_position
+        self._deleted_position = 0
+        self._is_waiting = False
+        self._advanced = 0, 0
+        self._queue: list[Progress] = []
+        self._thread = ThreadPoolExecutor(1, "rankwatch-rollups")
+        self._saving: Future[None] | None = None
+
+    def start_at(self, position: int) -> None:
+        self.position = min(position, self._counted_position)
+
+    def advance(self, target: int, now_us: int, *, is_urgent: bool = False) -> None:
+        if (target, now_us) == self._advanced and self.position >= target:
+            return
+        self._advanced = target, now_us
+        began_s, deadline_s = time.thread_time(), time.monotonic() + _ROUND_S
+        # What the rollups have counted is read again only to be compared.
+        is_replay = self.position < self._counted_position
+        until = min(target, self._counted_position) if is_replay else target
+        while self.position < until:
+            for position, summary in self._next_summaries(until):
+                self.position = position
+                if summary is not None:
+                    self._state.observe_summary(summary, self.position, now_us)
+                    self._is_waiting = True
+            if time.monotonic() > deadline_s:
+                break
+        if is_replay:
+            self._settle(NEVER, is_replay=True)
+        else:  # while it is behind, a call's peers may be among what is still to be read
+            self._settle(now_us - self._patience_us if self.position >= target else -NEVER)
+        self._counters.matching_cpu_s += time.thread_time() - began_s
+
+    def skip_to(self, position: int) -> None:
+        self._settle(NEVER)
+        self._counters.incidents.add(self._job.id, "rollups_skipped")
+        super().skip_to(position)
+
+    def save_rollups(self, now_us: int, *, final: bool = False) -> None:
+        queued_bytes = sum(each.finished.size_bytes for each in self._queue if each.finished)
+        if self._saving is not None:
+            if not (self._saving.done() or final or queued_bytes > _MAX_QUEUED_BYTES):
+                return
+            self._saving.result()
+        work = (self._queue, self._settled_position, self._state.groups, now_us, final)
+        self._queue, self._saving = [], self._thread.submit(self._save, *work)
+        if final:
+            self._saving.result()
+
+    def is_caught_up(self, target: int) -> bool:
+        return self._settled_position >= target
+
+    def _settle(self, expired_us: int, *, is_replay: bool = False) -> None:
+        if self._is_waiting:
+            progress = self._state.settle_summaries(expired_us)
+            self._is_waiting = progress.is_waiting
+            self._settled_position = max(self._settled_position, progress.position)
+            self._counters.analysed_events += progress.finished.events if progress.finished else 0
+            self._queue += [] if is_replay else [progress]
+        if not self._is_waiting:
+            self._settled_position = max(self._settled_position, self.position)
+
+    def _save(
+        self, queue: list[Progress], position: int, groups: Groups, now_us: int, final: bool
+    ) -> None:
+        began_s = time.thread_time()
+        if (rollups := self._rollups) is not None:
+            with self._containing_rollup_errors():
+                for progress in queue:
+                    rollups.add_transfers(progress.transfers)
+                    if progress.finished is not None:
+                        rollups.add_summary(progress.finished, groups)
+                        self._counters.rollup_events += progress.finished.events
+                rollups.save(position, now_us, final=final)
+                position = rollups.position
+        if position > self._deleted_position:
+            self._events.store.delete_range_summaries(self._job.id, position)
+            self._deleted_position = position
+        self._counters.rollups_cpu_s += time.thread_time() - began_s
+
+    def _next_summaries(self, until: int) -> Iterator[tuple[int, Summary | None]]:
+        """Those that follow: from this server's ingest, from another's, or else from the blocks."""
+        job_id, cache, after = self._job.id, self._events.cache, self.position
+        if isinstance(found := cache.take(job_id, after, until), int):
+            with cache.filling:
+                found = cache.take(job_id, after, until)
+        if isinstance(found, DecodedEvents) and isinstance(found.events, Summary):
+            yield found.position, found.events
+            return
+        until = found if isinstance(found, int) else found.position
+        with self._events.store.reading() as reader:
+            stored = reader.range_summaries(job_id, after, until)
+        for each in stored:
+            if each.after > self.position:
+                until = each.after
+                break
+            yield each.position, join_packed([each.data]).summary
+        if self.position == after:
+            yield self._from_blocks(until)
+
+    def _from_blocks(self, until: int) -> tuple[int, Summary | None]:
+        """Ingest has not decoded a block that came with a summary, so it is checked here."""
+        try:
+            until, events = self._events.read(self.position, until)
+            check_events(events, self._job.world_size)
+        except FormatError:
+            self._counters.incidents.add(self._job.id, "comparison_skipped")
+            return until, None
+        if not len(events):
+            return until, None
+        summarizer = Summarizer(self._job.world_size)
+        return until, summarizer.summarize(events, lambda calls: np.zeros(len(calls), np.int64))
