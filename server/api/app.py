@@ -73,8 +73,10 @@ class Application:
 
     async def _admit(self, scope: Scope) -> Caller | Response:
         try:
-            token = "" if is_public(scope) else bearer_token(scope)
-            return self._authorizer.admit(scope, await self._tokens.find(token))
+            token = bearer_token(scope)
+            needs_no_lookup = is_public(scope) or self._authorizer.role_of_own(token)
+            team_token = None if needs_no_lookup else await self._tokens.find(token)
+            return self._authorizer.admit(scope, team_token)
         except UnavailableError as error:
             return errors.unavailable_response(error)
 

@@ -68,6 +68,13 @@ class Authorizer:
             return error_response(403, "this token is read-only")
         return caller
 
+    def role_of_own(self, token: str) -> Role | None:
+        """The role of --token or --read-token, or None for any other."""
+        given = token.encode("latin-1")
+        if given and hmac.compare_digest(given, self.token.encode()):
+            return "admin"
+        return "read" if given and hmac.compare_digest(given, self.read_token.encode()) else None
+
     def _identify(self, scope: Scope, team_token: StoredToken | None) -> Caller | Response:
         if team_token is not None:
             if team_token.revoked_us is not None:
@@ -78,11 +85,8 @@ class Authorizer:
                 return _unauthorized("the token is wrong")  # or a team's job would be open to all
             # The database may be that of a server with teams, whose jobs are not for everyone.
             return Caller(NO_TEAM if self.allow_anonymous else None, "admin", has_token=False)
-        given = bearer_token(scope).encode("latin-1")
-        if hmac.compare_digest(given, self.token.encode()):
-            return Caller(None, "admin")
-        if given and hmac.compare_digest(given, self.read_token.encode()):
-            return Caller(None, "read")
+        if role := self.role_of_own(given := bearer_token(scope)):
+            return Caller(None, role)
         return _unauthorized(
             "the token is wrong" if given else "send the token as `Authorization: Bearer`"
         )

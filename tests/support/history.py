@@ -46,11 +46,16 @@ class Api:
         self.monitor.leases.close()
         self._ingest.close()
 
-    def request(self, method: str, path: str, body: bytes = b"", **params: Any) -> httpx.Response:
+    def request(
+        self, method: str, path: str, body: bytes = b"", token: str = "", **params: Any
+    ) -> httpx.Response:
         given = {name: value for name, value in params.items() if value is not None}
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
         client = httpx.AsyncClient(transport=httpx.ASGITransport(self._app), trust_env=False)
         return asyncio.run(
-            client.request(method, f"http://localhost{path}", params=given, content=body)
+            client.request(
+                method, f"http://localhost{path}", params=given, content=body, headers=headers
+            )
         )
 
     def get(self, path: str, **params: Any) -> Any:
