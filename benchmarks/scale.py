@@ -15,7 +15,9 @@ import gc
 import itertools
 import json
 import multiprocessing
+import os
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -46,6 +48,8 @@ BASELINE_BLOCKS = 128
 HEALTH_PERIOD_S = 0.2
 VIEW_PERIOD_S = 1.5
 VIEWS = ("timeline", "timeline", "hosts")  # in turn, much as an open dashboard asks for them
+TOKEN = secrets.token_hex(16)
+HTTP = {"headers": {"Authorization": f"Bearer {TOKEN}"}, "timeout": 60, "trust_env": False}
 GRACE_S = 6  # after the job's last event, by when events must be compared and rolled up
 _UNCOMPARED = re.compile(r"([\d,]+) operations were not compared")
 
@@ -62,7 +66,7 @@ class Seen:
 def read(url: str, jobs: list[str], pipe: Connection) -> None:
     """Runs in a process of its own, so that the generator does not delay it."""
     seen, is_over = Seen(findings={job: {} for job in jobs}), threading.Event()
-    http = httpx.Client(base_url=f"{url}/api/v1/jobs/", timeout=60, trust_env=False)
+    http = httpx.Client(base_url=f"{url}/api/v1/jobs/", **HTTP)
 
     def view() -> None:
         names = itertools.cycle(VIEWS)
@@ -98,6 +102,7 @@ def ask_health(http: httpx.Client, job: str, seen: Seen) -> None:
 def running_server(location: str, *flags: str) -> Iterator[tuple[str, psutil.Process]]:
     command = [sys.executable, "-m", "rankwatch", "serve", "--port", "0", "--db", location]
     command += flags
+    os.environ["RANKWATCH_TOKEN"] = TOKEN  # for the server and the hosts, as on a cluster
     with tempfile.NamedTemporaryFile("r") as log, open(log.name, "a") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output)
         try:
@@ -105,7 +110,7 @@ def running_server(location: str, *flags: str) -> Iterator[tuple[str, psutil.Pro
                 if server.poll() is not None:
                     raise SystemExit(log.read())
                 time.sleep(0.1)
-            httpx.get(f"{address[1]}/healthz", timeout=60, trust_env=False)
+            httpx.get(f"{address[1]}/healthz", **HTTP)
             log.read()
             yield address[1], psutil.Process(server.pid)
         finally:
@@ -141,7 +146,7 @@ def wrong_findings(seen: Seen, plan: Plan) -> list[str]:
     """Those that nothing planted explains. A wrong message is the fault of both its ends."""
     guilty = {rank for wrong in plan.mismatches_us for rank in plan.large.ends_of(wrong)}
     right = {("stall", (each.culprit,)) for each in (plan.large, plan.small)}
-    right.add(("silent", plan.late_ranks))
+    right |= {("silent", ())} if plan.late_ranks else set()
     return [
         f"{kind} of {str(culprits)[:80]}"
         for findings in seen.findings.values()
@@ -152,7 +157,7 @@ def wrong_findings(seen: Seen, plan: Plan) -> list[str]:
 
 def counters(url: str, server: psutil.Process) -> dict[str, float]:
     """The server's counters, and the CPU time of all its processes."""
-    metrics = httpx.get(f"{url}/metrics", timeout=60, trust_env=False).text
+    metrics = httpx.get(f"{url}/metrics", **HTTP).text
     values = {
         name: float(value)
         for name, value in re.findall(r"^rankwatch_(\w+)_total (.*)", metrics, re.M)

@@ -12,7 +12,7 @@ from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding, Limits, Status
 from rankwatch.server.analysis.hardware_evidence import with_hardware
 from rankwatch.server.analysis.notes import limits_of_the_data, unseen_ranks
-from rankwatch.server.analysis.rules import RULES
+from rankwatch.server.analysis.rules import RULES, category_of
 from rankwatch.server.analysis.rules.mismatch import merge_repeated
 from rankwatch.server.analysis.state.pauses import Pause
 from rankwatch.server.analysis.state.snapshot import Snapshot
@@ -21,6 +21,7 @@ from rankwatch.server.analysis.state.snapshot import Snapshot
 @dataclass(frozen=True)
 class Diagnosis:
     findings: list[Finding]  # the root cause first
+    trends: list[Finding]  # as their rules gave them
     quiet_status: Status  # what the job's status is, leaving the findings aside
     note: str  # what the data cannot show
     is_failing: bool  # a rank has ended badly, so what hung it can no longer recover
@@ -49,14 +50,20 @@ class Diagnosis:
         return "degraded" if findings and is_running else self.quiet_status
 
 
-def analyze(snapshot: Snapshot, now_us: int, limits: Limits) -> Diagnosis:
+def analyze(
+    snapshot: Snapshot, now_us: int, limits: Limits, trends: list[Finding] | None = None
+) -> Diagnosis:
+    """`trends` are those of a recent diagnosis. If they are given, their rules do not run."""
     context = Context(snapshot, now_us, limits)
-    found = [finding for rule in RULES for finding in context.run(rule.find)]
+    rules = [rule for rule in RULES if trends is None or rule.category != "trend"]
+    found = [finding for rule in rules for finding in context.run(rule.find)] + (trends or [])
+    trends = [finding for finding in found if category_of(finding.kind) == "trend"]
     found = [with_hardware(snapshot, finding) for finding in merge_repeated(found)]
     findings = sorted(found, key=lambda finding: not finding.halts)
     ended = context.all_exited and not snapshot.behind
     return Diagnosis(
         findings=findings,
+        trends=trends,
         quiet_status=_quiet_status(context, ended),
         note=" ".join(context.notes + limits_of_the_data(context, findings)),
         is_failing=bool(

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from itertools import groupby
 
-from rankwatch.protocol.tables import Table
 from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server.analysis import JobState, Limits, Verdict
 from rankwatch.server.metrics import Counters
@@ -53,7 +52,7 @@ class JobMonitor:
         self._read_us = 0  # when the states were last read, which is the time of their verdict
         self._owes_verdict = False
         self._position = 0  # of the states and metadata
-        self._reports: dict[str, tuple[int, Table]] = {}  # by stream: its time and its heartbeats
+        self._streams: set[str] = set()
         self._fresh_until_us = job.fresh_until_us
         self._progress = StepProgress()
         self._saved_steps = Steps(None, None)
@@ -73,7 +72,7 @@ class JobMonitor:
         return self._job.fencing_token
 
     def has_any_stream(self, by_team: dict[str, set[str]]) -> bool:
-        return not self._reports.keys().isdisjoint(by_team.get(self._job.team, ()))
+        return not self._streams.isdisjoint(by_team.get(self._job.team, ()))
 
     def resume(self, now_us: int) -> None:
         """Count the hosts' silence from now, because the server could not take their batches."""
@@ -152,11 +151,13 @@ class JobMonitor:
             offset_us = stream.offset_us
             if stream.reported_us > now_us + _CLOCK_SLACK_US:  # our clock has been set back since
                 offset_us = self._since_us - stream.taken_us
-            self._reports[stream.stream] = stream.taken_us + offset_us, state.heartbeats
+            self._streams.add(stream.stream)
             self._job_state.observe_host(
                 stream.stream, stream.host, state, stream.taken_us, offset_us, stream.behind
             )
-        self._progress.observe(list(self._reports.values()))
+        if self._streams:
+            heartbeats = self._job_state.heartbeats()
+            self._progress.observe(int(heartbeats.rows["step"].max()), self._job_state.reported_us)
         for offset_us, stored in groupby(metadata, lambda each: each.offset_us):
             self._job_state.observe_metadata([each.entry for each in stored], offset_us)
         return job
@@ -179,16 +180,12 @@ class JobMonitor:
         While the hosts' silence is excused, the analysis names no silent host. The oldest report
         of a running rank then counts.
         """
-        reports = self._reports.values()
-        latest_us = max((reported_us for reported_us, _ in reports), default=0)
+        latest_us = self._job_state.reported_us
         if now_us - self._since_us > self._limits.silent_after_us:
             return latest_us
-        running_us = (
-            reported_us
-            for reported_us, heartbeats in reports
-            if ((heartbeats["joined"] != 0) & (heartbeats["activity"] != Activity.ENDED)).any()
-        )
-        return min(running_us, default=latest_us)
+        rows, taken_us, *_ = self._job_state.heartbeats()
+        is_running = (rows["joined"] != 0) & (rows["activity"] != Activity.ENDED)
+        return int(taken_us[is_running].min(initial=latest_us))
 
     def _replay_start(self) -> int:
         with self._store.reading() as reader:

@@ -1,6 +1,5 @@
 """Follows a running job's step and step rate in its heartbeats, which never lag as events may."""
 
-from rankwatch.protocol.tables import Table
 from rankwatch.server.analysis.findings import Status
 from rankwatch.server.step_rate import StepRate
 from rankwatch.server.store.rows import Steps
@@ -12,12 +11,9 @@ class StepProgress:
         self._step: int | None = None
         self._reported_us = 0
 
-    def observe(self, reports: list[tuple[int, Table]]) -> None:
-        """Takes the time and heartbeats of each host's last report. The furthest rank counts."""
-        if not reports:
-            return
-        step = max(int(heartbeats["step"].max(initial=0)) for _, heartbeats in reports)
-        self._reported_us = max(reported_us for reported_us, _ in reports)
+    def observe(self, step: int, reported_us: int) -> None:
+        """Takes the step of the furthest rank, and the time of the latest report."""
+        self._reported_us = reported_us
         if step and self._step not in (None, step):  # the first report does not show when it began
             self._rate.add(self._reported_us, step)
         self._step = step

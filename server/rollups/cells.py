@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwatch.protocol.tables import Column
-from rankwatch.server.analysis.arrays import group_by
+from rankwatch.server.analysis.arrays import group_by, run_starts
 from rankwatch.server.rollups import levels
 from rankwatch.server.rollups.packing import pack, unpack
 
 RANK_SHIFT, OP_SHIFT, GROUP_MASK = 40, 32, (1 << 32) - 1  # the parts of a series' number
+MAX_ROWS = 256  # of a heatmap
 _STEPS = 255
 _FEWEST_COARSE_BINS = 4
 
@@ -62,19 +63,41 @@ class Cells:
             yield tile, Cells(self.level, start, self.series, shares)
             start = stop
 
-    def pack(self) -> bytes:
-        """Stores the square root of each share in a byte, so small shares keep their detail."""
+    def by_row(self, world_size: int) -> "Cells":
+        """The sums over each row of the whole job's heatmap. The series must be in order."""
+        step = ranks_per_row(world_size)
+        first_rank = (self.series >> RANK_SHIFT) // step * step
+        firsts = run_starts(first_rank)
+        sums = np.add.reduceat(self.shares, firsts, axis=2)
+        return Cells(self.level, self.first_bin, first_rank[firsts] << RANK_SHIFT, sums)
+
+    def pack(self, world_size: int) -> bytes:
+        """Stores the square root of each share in a byte, so small shares keep their detail.
+
+        A large job's sums by row follow, since they are all that its usual heatmap needs.
+        """
         roots = np.sqrt(self.shares.clip(0, 1))
         roots *= _STEPS
         roots += 0.5
-        return pack(np.array([self.level, self.first_bin]), self.series, roots.astype(np.uint8))
+        arrays = [np.array([self.level, self.first_bin]), self.series, roots.astype(np.uint8)]
+        if levels.finest_level(world_size):
+            rows = self.by_row(world_size)
+            arrays += [arrays[0], rows.series, rows.shares]
+        return pack(*arrays)
 
     @classmethod
-    def unpack(cls, data: bytes) -> "Cells":
-        heading, series, roots = unpack(data)
+    def unpack(cls, data: bytes, *, by_row: bool = False) -> "Cells":
+        """With `by_row`, the sums by row will do."""
+        if by_row and (arrays := unpack(data, slice(3, None))):
+            return cls(int(arrays[0][0]), int(arrays[0][1]), *arrays[1:])
+        heading, series, roots = unpack(data, slice(3))
         shares = roots * np.float32(1 / _STEPS)
         shares *= shares
         return cls(int(heading[0]), int(heading[1]), series, shares)
+
+
+def ranks_per_row(ranks: int) -> int:
+    return -(-ranks // MAX_ROWS)
 
 
 def kinds_of(group: Column, op: Column) -> Column:

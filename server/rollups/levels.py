@@ -9,7 +9,7 @@ from rankwatch.protocol.tables import Column
 LEVELS = 10  # bins of 250 ms to 18 hours
 RATIO = 4
 TILE_BINS = 32
-_MOST_FINE_RANKS = 2048
+_MOST_RANKS = (2048, 16_384)  # of a job that has cells of level 0, and of level 1
 
 
 def bin_us(level: int) -> int:
@@ -21,8 +21,8 @@ def tile_us(level: int) -> int:
 
 
 def finest_level(world_size: int) -> int:
-    """The level of a job's finest cells. In a very large job, level 0 would cost too much."""
-    return int(world_size > _MOST_FINE_RANKS)
+    """The level of a job's finest cells. In a very large job, finer ones would cost too much."""
+    return sum(world_size > most for most in _MOST_RANKS)
 
 
 def level_for(least_bin_us: float) -> int:

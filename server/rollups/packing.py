@@ -23,9 +23,9 @@ def pack(*arrays: Column) -> bytes:
     return msgspec.msgpack.encode(packed)
 
 
-def unpack(data: bytes) -> list[Column]:
+def unpack(data: bytes, which: slice = slice(None)) -> list[Column]:
     arrays = []
-    for kind, shape, body in _DECODER.decode(data):
+    for kind, shape, body in _DECODER.decode(data)[which]:
         plain = np.frombuffer(zlib.decompress(body, -zlib.MAX_WBITS), np.uint8)
         planes = plain.reshape(np.dtype(kind).itemsize, -1)
         arrays.append(np.ascontiguousarray(planes.T).view(kind).reshape(shape))

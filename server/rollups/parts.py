@@ -42,9 +42,9 @@ class Part:
     transfers: list[Transfers] = field(default_factory=list)
 
     @classmethod
-    def of(cls, stored: Rollup) -> "Part":
+    def of(cls, stored: Rollup, *, by_row: bool = False) -> "Part":
         return cls(
-            [Cells.unpack(stored.cells)] if stored.cells else [],
+            [Cells.unpack(stored.cells, by_row=by_row)] if stored.cells else [],
             [Totals.unpack(stored.totals)] if stored.totals else [],
             [Marks.unpack(stored.marks)] if stored.marks else [],
             [Transfers(*unpack(stored.transfers))] if stored.transfers else [],
@@ -59,7 +59,9 @@ class Part:
             [Marks.unpack(each.marks) for each in children if each.marks],
         )
 
-    def to_store(self, level: int, number: int, tile: int, *, direct: bool) -> Rollup:
+    def to_store(
+        self, level: int, number: int, tile: int, world_size: int, *, direct: bool
+    ) -> Rollup:
         return Rollup(
             level=level,
             part=number,
@@ -68,5 +70,5 @@ class Part:
             marks=Marks.merge(self.marks).pack() if self.marks else b"",
             totals=Totals.merge(self.totals).pack() if self.totals else b"",
             transfers=Transfers.merge(self.transfers).pack() if self.transfers else b"",
-            cells=Cells.merge(self.cells).pack() if self.cells else b"",
+            cells=Cells.merge(self.cells).pack(world_size) if self.cells else b"",
         )

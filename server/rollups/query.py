@@ -14,7 +14,7 @@ from rankwatch.server.rollups.parts import Part
 from rankwatch.server.store import Job, ObjectStoreError, Reader, decode_events
 from rankwatch.server.store.rollups import Tiles
 
-Content = Literal["cells", "totals", "marks", "transfers"]
+Content = Literal["cells", "cells_by_row", "totals", "marks", "transfers"]
 
 BLOCK_WEIGHT = 200  # fetching a block costs about as much as counting this many events
 _MAX_TAIL_WEIGHT = 200_000
@@ -60,12 +60,13 @@ class RollupQuery:
     def stored_parts(
         self, level: int, start_us: int, end_us: int, *contents: Content
     ) -> Iterator[Part]:
-        rollups = self._reader.rollups
+        rollups, by_row = self._reader.rollups, "cells_by_row" in contents
+        columns = [name.removesuffix("_by_row") for name in contents]
         for own_level in range(levels.LEVELS):
             tiles = self._tiles(level, own_level, start_us, end_us)
             numbers = rollups.parts_in(self._job.id, tiles)
-            for stored in rollups.read(self._job.id, own_level, numbers, contents):
-                yield Part.of(stored)
+            for stored in rollups.read(self._job.id, own_level, numbers, columns):
+                yield Part.of(stored, by_row=by_row)
 
     def _tiles(self, level: int, own_level: int, start_us: int, end_us: int) -> Tiles:
         tile_us = levels.tile_us(max(level, own_level))

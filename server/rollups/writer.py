@@ -74,7 +74,7 @@ class RollupWriter:
 
     def add_summary(self, summary: Summary, groups: Groups) -> None:
         self._aggregator.add_summary(summary, groups)
-        self._unstored_events += summary.events
+        self._unstored_events += len(summary.series)
 
     def add_transfers(self, transfers: Table) -> None:
         self._aggregator.add_transfers(transfers)
@@ -89,11 +89,14 @@ class RollupWriter:
         if self._rounds:
             self._count(now_us, final)
         age_us = abs(now_us - self._stored_us)
+        period_us = max(
+            _SHORTEST_PERIOD_US, levels.bin_us(levels.finest_level(self._job.world_size))
+        )
         due = self._aggregator.counted > self._stored_chunks and (
             age_us >= _LONGEST_PERIOD_US
             or self._unstored_events >= _MAX_UNSTORED_EVENTS
-            or (age_us >= _SHORTEST_PERIOD_US and self._unstored_events >= _EVENTS_A_PART)
-            or (age_us >= _SHORTEST_PERIOD_US and self._progress.step_us is None)
+            or (age_us >= period_us and self._unstored_events >= _EVENTS_A_PART)
+            or (age_us >= period_us and self._progress.step_us is None)
         )
         if due or (final and self._counted_position > self._progress.position):
             self._store_parts()
@@ -128,16 +131,18 @@ class RollupWriter:
 
     def _store_parts(self) -> None:
         parts, progress = self._aggregator.drain(), self._progress
-        numbers = count(progress.parts + 1)
+        numbers, world_size = count(progress.parts + 1), self._job.world_size
         new = [
-            part.to_store(level, next(numbers), tile, direct=True)
+            part.to_store(level, next(numbers), tile, world_size, direct=True)
             for (level, tile), part in sorted(parts.items(), key=lambda item: item[0])
         ]
         promoted = dict(progress.promoted)
         for level in range(levels.LEVELS - 1):
             if fresh := [each for each in new if each.level == level]:
                 for tile, part in self._promote(level, fresh):
-                    new.append(part.to_store(level + 1, next(numbers), tile, direct=False))
+                    new.append(
+                        part.to_store(level + 1, next(numbers), tile, world_size, direct=False)
+                    )
                     promoted[level] = fresh[-1].part
         steps = [marks.steps for part in parts.values() for marks in part.marks]
         marks = np.sort(concatenate(steps, STEP), order="at_us")[["at_us", "step"]].tolist()

@@ -32,7 +32,7 @@ from rankwatch.protocol.summary import Summary
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import Activity, Op, State
 from rankwatch.server.analysis.engine import analyze
-from rankwatch.server.analysis.findings import Limits, Record, Verdict
+from rankwatch.server.analysis.findings import Finding, Limits, Record, Verdict
 from rankwatch.server.analysis.kill_planner import KillPlanner
 from rankwatch.server.analysis.lifecycle import FindingHistory
 from rankwatch.server.analysis.matching.buffer import are_messages
@@ -50,6 +50,7 @@ MAX_GROUPS = 1 << 16
 MAX_MEMBERS = 1 << 23  # summed over its groups
 MAX_SITES = 1 << 18
 MAX_LOSSES = 1 << 18
+_RANKS_A_TREND_SECOND = 8192  # trends change slowly and cost much, so a huge job's are kept a while
 
 
 class _Report(NamedTuple):
@@ -60,7 +61,7 @@ class _Report(NamedTuple):
     behind: bool
 
 
-class _Heartbeats(NamedTuple):
+class Heartbeats(NamedTuple):
     """By rank."""
 
     rows: Table
@@ -85,13 +86,16 @@ class JobState:
         self._kill_planner = KillPlanner(self._history)
         self._pause_history = PauseHistory([*earlier, *history])
         self._own_hang_after_s = 0.0
+        self._trends: list[Finding] | None = None
+        self._trends_us = 0
+        self._trend_period_us = world_size // _RANKS_A_TREND_SECOND * 1_000_000
         self._watching_since_us = self._judged_us = watching_since_us
         self._reports: dict[str, _Report] = {}
         self._group_metadata: dict[int, Group] = {}
         self._groups = Groups([], world_size)
         self._has_new_groups = False
         self._members = 0
-        self._known_heartbeats: _Heartbeats | None = None
+        self._known_heartbeats: Heartbeats | None = None
         self._sites = CallStacks()
         self._processes: dict[int, Process] = {}
         self._endings: dict[int, Ending] = {}
@@ -189,7 +193,7 @@ class JobState:
         if self._new_events or self._has_new_groups:
             events = self._communicators.translate_events(Events.join(self._new_events))
             self._new_events, self._has_new_groups = [], False
-            self._events.add(events, self._groups, self._heartbeats().host)
+            self._events.add(events, self._groups, self.heartbeats().host)
 
     def observe_summary(self, summary: Summary, position: int, now_us: int) -> None:
         """A large job's events, as their summary. Its calls wait for `settle_summaries`."""
@@ -206,6 +210,11 @@ class JobState:
         if progress.finished is not None:
             self._events.add_sums(progress.finished)
         return progress
+
+    @property
+    def reported_us(self) -> int:
+        """The time of the latest report, or 0."""
+        return max((each.taken_us + each.offset_us for each in self._reports.values()), default=0)
 
     @property
     def groups(self) -> Groups:
@@ -228,7 +237,11 @@ class JobState:
             snapshot = replace(snapshot, behind=True)
         if self._history.silence_found_us > now_us:  # our clock has been set back since
             snapshot = replace(snapshot, known_silent_us=0)
-        diagnosis = analyze(snapshot, now_us, self._limits)
+        has_ended = (snapshot.heartbeats["activity"] == Activity.ENDED).all()
+        if has_ended or not 0 <= now_us - self._trends_us < self._trend_period_us:
+            self._trends, self._trends_us = None, now_us
+        diagnosis = analyze(snapshot, now_us, self._limits, self._trends)
+        self._trends = diagnosis.trends
         if not diagnosis.is_failing:  # a dying rank's last moves are no recovery
             ended = self._pause_history.end_pauses(diagnosis.progress_us)
             diagnosis = replace(diagnosis, ended_pauses=ended)
@@ -245,7 +258,7 @@ class JobState:
     def _of_reports(self, name: str) -> Column:
         return np.array([getattr(report, name) for report in self._reports.values()], np.int64)
 
-    def _heartbeats(self) -> _Heartbeats:
+    def heartbeats(self) -> Heartbeats:
         if self._known_heartbeats is None:
             rows, source = self._gather("heartbeats", tables.HEARTBEAT, *tables.HEARTBEAT_TIMES)
             # A process that has joined replaces what another stream saw of it from outside.
@@ -258,7 +271,7 @@ class JobState:
 
             offsets_us = self._of_reports("offset_us")
             blank = np.zeros(1, tables.HEARTBEAT)
-            self._known_heartbeats = _Heartbeats(
+            self._known_heartbeats = Heartbeats(
                 tables.concatenate([rows, blank], tables.HEARTBEAT).take(row_of_rank),
                 by_rank((self._of_reports("taken_us") + offsets_us)[source]),
                 by_rank(offsets_us[source]),
@@ -266,7 +279,7 @@ class JobState:
             )
         return self._known_heartbeats
 
-    def _suspects(self, open_events: Table, heartbeats: _Heartbeats) -> tuple[Table, Table]:
+    def _suspects(self, open_events: Table, heartbeats: Heartbeats) -> tuple[Table, Table]:
         """With the peers of stuck calls that summaries hold: a verdict cannot wait."""
         unmatched, messages = self._events.differences.suspects(open_events)
         if self._summaries.is_empty:
@@ -282,7 +295,7 @@ class JobState:
 
     def snapshot(self) -> Snapshot:
         self.digest()
-        groups, reports, heartbeats = self._groups, self._reports.values(), self._heartbeats()
+        groups, reports, heartbeats = self._groups, self._reports.values(), self.heartbeats()
         open_events, _ = self._gather("open", tables.EVENT, *tables.EVENT_TIMES)
         open_events = self._communicators.translate_open(open_events, self._processes)
         lanes = self._communicators.translate(self._gather("lanes", tables.LANE)[0])

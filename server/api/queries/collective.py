@@ -188,7 +188,7 @@ def read_collective(reader: Reader, job: Job, query: CollectiveQuery) -> schemas
     if key.ends:
         members = mask_of(list(key.ends), job.world_size)
     reports = read_rank_reports(reader, job)
-    hosts = list({id(each.stream): (each.stream, each.state) for each in reports.values()}.values())
+    hosts = reports.hosts
     lanes = concatenate([state.lanes for _, state in hosts], LANE)
     lanes = lanes[key.is_lane(lanes)]
     # A rank forgets the lanes of groups that it destroyed long ago, and some files have none.

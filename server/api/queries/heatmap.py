@@ -8,9 +8,8 @@ from rankwatch.server.analysis.arrays import run_starts
 from rankwatch.server.api import schemas
 from rankwatch.server.api.queries.selection import Selection
 from rankwatch.server.rollups import levels
-from rankwatch.server.rollups.cells import RANK_SHIFT, Cells, cover_us
+from rankwatch.server.rollups.cells import RANK_SHIFT, Cells, cover_us, ranks_per_row
 
-MAX_ROWS = 256
 _LEAST_SHARE = 0.001
 
 
@@ -20,7 +19,7 @@ class Grid:
         self._start_us = start_us
         self.bin_us = bin_us
         self._ranks = np.flatnonzero(selection.ranks)
-        self._ranks_per_row = -(-len(self._ranks) // MAX_ROWS)
+        self._ranks_per_row = ranks_per_row(len(self._ranks))
         self._row_of_rank = (selection.ranks.cumsum() - 1) // self._ranks_per_row
         rows = -(-len(self._ranks) // self._ranks_per_row)
         self._shares = np.zeros((bins, 2, rows))  # waiting and transfer, added up over each row

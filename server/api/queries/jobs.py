@@ -57,6 +57,7 @@ def read_health(reader: Reader, job: Job) -> schemas.Health:
     notes.append(job.note)
     notes += [NOTES[key].format(each.detail) for key, each in incidents.items() if key in NOTES]
     closed = jobs.history(job.id, is_open=False, limit=_CLOSED_IN_HEALTH)
+    others = jobs.concurrent(job, _MAX_CONCURRENT) if listing.latest_attempt > 1 else []
     return schemas.Health(
         **_heading(listing),
         note=" ".join(filter(None, notes)),
@@ -67,7 +68,7 @@ def read_health(reader: Reader, job: Job) -> schemas.Health:
         closed_findings=jobs.count_findings(job.id, is_open=False),
         concurrent_attempts=[
             schemas.ConcurrentAttempt(attempt=each.job.attempt, status=each.status)
-            for each in jobs.concurrent(job, _MAX_CONCURRENT)
+            for each in others
         ],
     )
 

@@ -30,6 +30,7 @@ from rankwatch.server.api.queries.window_sums import WindowReader
 from rankwatch.server.rollups import levels
 from rankwatch.server.rollups.cells import Cells
 from rankwatch.server.rollups.markers import SPAN, Marks, StepTimer, spans_of
+from rankwatch.server.rollups.query import Content
 from rankwatch.server.store import Job, Reader
 
 MAX_SPANS = 5000
@@ -160,7 +161,8 @@ class TimelineReader:
         grid = Grid(self._wanted, first * bin_us, bin_us, last - first + 1)
         # A span is kept with the tile in which it ends, which can be the next one.
         until_us = end_us + levels.tile_us(level)
-        for part in self._rollups.parts(level, first * bin_us, until_us, "cells", "marks"):
+        cells: Content = "cells_by_row" if self._wanted.is_everything else "cells"
+        for part in self._rollups.parts(level, first * bin_us, until_us, cells, "marks"):
             self._marks += part.marks
             if part.cells:
                 grid.add_cells(Cells.merge(part.cells))

@@ -86,10 +86,10 @@ def test_bad_and_repeated_batches_do_not_touch_the_others_in_their_transaction(s
 def test_a_bug_that_one_batch_brings_out_fails_only_that_batch(store, monkeypatch, caplog):
     ingest = store.ingest
 
-    def buggy(arrivals):
+    def buggy(arrivals, summary_of):
         if any(batch.origin.job == "cursed" for batch, _ in arrivals):
             raise ZeroDivisionError
-        return ingest(arrivals)
+        return ingest(arrivals, summary_of)
 
     monkeypatch.setattr(store, "ingest", buggy)
     outcomes = store_together(store, [Host(name).batch() for name in ("a", "cursed", "b")])
