@@ -145,7 +145,7 @@ def connections(
 
 @router.get("/{job:path}/hosts")
 def hosts(
-    request: Request, requested: RequestedJob, paging: Annotated[Paging, paged(4096)]
+    request: Request, requested: RequestedJob, paging: Annotated[Paging, paged(MAX_PAGE)]
 ) -> schemas.HostList:
     """The state of every rank, by host, in few bytes."""
     with requested as (reader, job):
