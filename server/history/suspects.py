@@ -16,7 +16,8 @@ from rankwatch.server.store.summaries import AttemptSummary, HostFault
 DAY_US = 86_400_000_000
 WINDOW_US = 30 * DAY_US
 SUSPECT_FOR_US = 7 * DAY_US
-FALSE_ALARM_RATE = 0.01  # for the whole cluster
+# For the whole cluster. It is well under 1%, since the test is made again after each fault.
+SIGNIFICANCE = 0.003
 _MIN_JOBS = 3
 _MIN_TIMES_EXPECTED = 2
 _MAX_HARDWARE_REASONS = 3
@@ -56,12 +57,10 @@ def judge_hosts(
     faults.sort(key=lambda each: each[0].at_us)
     for fault, summary in faults:
         hosts[fault.host].faults.append((fault, summary))
-    trials = _independent(faults)
-    for host in hosts.values():
+    for host in (each for each in hosts.values() if each.faults):
         _judge_hardware(host, now_us)
-    for name, count in Counter(fault.host for fault, _ in trials).items():
-        if count >= _MIN_JOBS:
-            _judge_frequency(hosts[name], trials, len(hosts), now_us)
+    for name, trials in _trials_by_host(_independent(faults)).items():
+        _judge_frequency(hosts[name], trials, len(hosts), now_us)
     return list(hosts.values())
 
 
@@ -89,20 +88,32 @@ def _independent(faults: Iterable[Located]) -> list[Located]:
     return kept
 
 
+def _trials_by_host(faults: Sequence[Located]) -> dict[str, list[Located]]:
+    """For each host that was blamed often enough to be tested, the faults of its attempts."""
+    blamed = Counter(fault.host for fault, _ in faults)
+    trials: dict[str, list[Located]] = {
+        host: [] for host, count in blamed.items() if count >= _MIN_JOBS
+    }
+    for located in faults:
+        for host in trials.keys() & located[1].hosts:
+            trials[host].append(located)
+    return trials
+
+
 def _judge_frequency(
     host: HostHistory, trials: Sequence[Located], tested_hosts: int, now_us: int
 ) -> None:
     chances: defaultdict[int, float] = defaultdict(float)  # by job
     own = []
     for fault, summary in trials:
-        if host.counts(fault, summary) and summary.has_host(host.host):
+        if host.counts(fault, summary):
             chances[fault.job_key] = min(1.0, chances[fault.job_key] + fault.chance)
             own += [fault] * (fault.host == host.host)
     expected = sum(chances.values())
     if (
         len(own) >= max(_MIN_JOBS, _MIN_TIMES_EXPECTED * expected)
         and own[-1].at_us > now_us - SUSPECT_FOR_US
-        and tail_probability(chances.values(), len(own)) * tested_hosts <= FALSE_ALARM_RATE
+        and tail_probability(chances.values(), len(own)) * tested_hosts <= SIGNIFICANCE
     ):
         kinds = Counter(fault.kind for fault in own).most_common()
         reason = (

@@ -1,7 +1,6 @@
 """Reads and writes the attempts' summaries, which outlast the attempts, and hosts' clearances."""
 
 import zlib
-from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -58,11 +57,7 @@ class AttemptSummary:
     ended_us: int
     losses: list[Loss]  # they do not overlap
     faults: list[HostFault]
-    hosts: list[str]  # sorted
-
-    def has_host(self, host: str) -> bool:
-        index = bisect_left(self.hosts, host)
-        return self.hosts[index : index + 1] == [host]
+    hosts: list[str]
 
 
 _LOSSES = msgspec.json.Decoder(list[Loss])

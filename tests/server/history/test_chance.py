@@ -9,7 +9,7 @@ import pytest
 
 from rankwatch.server.analysis.findings import Record
 from rankwatch.server.history.faults import Placement, find_host_faults
-from rankwatch.server.history.suspects import FALSE_ALARM_RATE, judge_hosts, tail_probability
+from rankwatch.server.history.suspects import judge_hosts, tail_probability
 from rankwatch.server.store.summaries import AttemptSummary
 from tests.server.history.planted import DAY_US, finding
 
@@ -77,12 +77,16 @@ def test_the_tail_is_that_of_all_outcomes():
         assert tail_probability(chances, least) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("hosts", "jobs"), [(1, 10), (4, 20), (32, 40)])
+@pytest.mark.parametrize(("hosts", "jobs"), [(1, 10), (4, 40), (8, 60), (64, 100)])
 def test_a_sound_cluster_seldom_has_a_suspect(hosts, jobs, pytestconfig):
-    months = 3000 if pytestconfig.getoption("thorough") else 100
-    alarms = sum(bool(suspects(month(random.Random(n), hosts, jobs))) for n in range(months))
+    """Each month is looked at ten times."""
+    months = 2000 if pytestconfig.getoption("thorough") else 50
+    alarms = 0
+    for seed in range(months):
+        attempts = month(random.Random(seed), hosts, jobs)
+        alarms += any(suspects(attempts[: len(attempts) * look // 10]) for look in range(1, 11))
     print(f"{alarms} of {months} months had a false suspect")
-    assert alarms <= FALSE_ALARM_RATE * months
+    assert alarms <= 0.01 * months
 
 
 def test_a_host_that_breaks_its_jobs_is_found_and_no_other():
