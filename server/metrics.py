@@ -28,8 +28,17 @@ class Counters:
     webhook_sent: int = _counter("webhook_sent", "Messages that the webhook took.")
     webhook_retried: int = _counter("webhook_retried", "Tries that failed and were put off.")
     webhook_given_up: int = _counter("webhook_given_up", "Messages that were never taken.")
+    replaced_processes: int = _counter("replaced_processes", "Died or froze, with --workers.")
     queued_bytes: int = 0  # of the batches that wait for the database now
     monitored_jobs: int = 0
     monitor_round_s: float = 0.0  # how long the last round took
     monitor_round_ended_s: float = 0.0  # monotonic, of the last that reached the database
     incidents: IncidentLog = field(default_factory=IncidentLog)  # any thread may add to it
+    # These are set only in the total of several processes.
+    processes_down: int = 0
+    ended_cpu_s: float = 0.0  # of those that were replaced
+    pids: list[int] = field(default_factory=list)
+
+    def total(self) -> "Counters":
+        """The counters of all of this server's processes together, for reading."""
+        return self

@@ -10,9 +10,11 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from rankwatch.server.alerts.notifier import Notifier
 from rankwatch.server.alerts.team_notifier import TeamNotifier
@@ -27,6 +29,9 @@ from rankwatch.server.monitor.loop import Monitor
 from rankwatch.server.monitor.outage import OutageDetector
 from rankwatch.server.retention import RetentionPolicy, RetentionWorker
 from rankwatch.server.store import Store
+from rankwatch.server.upkeep import Upkeep
+from rankwatch.server.workers.balancer import Balancer
+from rankwatch.server.workers.processes import run_processes
 
 _IDLE_S = 2.0
 _MAX_OPEN_FILES = 65536
@@ -35,17 +40,39 @@ _MALLOC_OPTIONS = {-1: 64 << 20, -3: 32 << 20, -8: 1}  # trim and mmap threshold
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, outages: OutageDetector) -> None:
+    def __init__(self, app: ASGIApp, tls: tuple[str, str] | None, outages: OutageDetector) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=4096,
+            timeout_keep_alive=30,
+            timeout_graceful_shutdown=3,
+            ssl_certfile=tls and tls[0],
+            ssl_keyfile=tls and tls[1],
+        )
         super().__init__(config)
         self._outages = outages
 
     async def on_tick(self, counter: int) -> bool:
         self._outages.beat()
+        if isinstance(self.config.app, Balancer):
+            self.config.app.count(len(self.server_state.connections))
         return await super().on_tick(counter)
+
+    def stop_on_signals(self) -> None:
+        # Uvicorn raises a signal again once it has shut down, which would skip our own clean-up.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.handle_exit)
 
 
 def serve(
-    listener: socket.socket,
+    listeners: Sequence[socket.socket],
     store: Store,
     limits: Limits,
     authorizer: Authorizer,
@@ -57,48 +84,57 @@ def serve(
     monitors: bool = True,
     tls: tuple[str, str] | None = None,  # the files of the certificate and its key
 ) -> None:
+    """Serve one listener in this process, or several in a worker process each."""
     logging.basicConfig(format="rankwatch: %(message)s", level=logging.WARNING)
     _allow_many_connections()
     _keep_freed_memory()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    counters, outages, cache = Counters(), OutageDetector(), EventCache()
-    monitor = Monitor(store, limits, counters, outages, cache)
-    ingest = IngestRoute(store, limits, counters, outages, cache)
-    app = Application(store, counters, ingest, limits, authorizer, retention)
-    config = uvicorn.Config(
-        app,
-        interface="asgi3",
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=4096,
-        timeout_keep_alive=30,
-        timeout_graceful_shutdown=3,
-        ssl_certfile=tls and tls[0],
-        ssl_keyfile=tls and tls[1],
-    )
-    server = _Server(config, outages)
-    # Uvicorn raises a signal again once it has shut down, which would skip our own clean-up.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)
-    if exit_with_pid is not None:
-        arguments = (exit_with_pid, server, app, monitor)
-        threading.Thread(target=_exit_when_unused, args=arguments, daemon=True).start()
-    gc.freeze()  # full collections then skip the libraries' objects
-    # They stop in the opposite order, so the notifiers send the monitor's last verdict.
-    notifier = Notifier(store, counters, webhook, dashboard_url) if webhook else None
-    team_notifier = TeamNotifier(store, counters, dashboard_url)
-    sweeper = RetentionWorker(store, counters, retention)
-    with contextlib.ExitStack() as running:
-        for service in (notifier, team_notifier, sweeper, monitor if monitors else None):
-            if service is not None:
+    if store.database.reserve_file is not None:
+        store.database.reserve_file.max_bytes = retention.max_bytes
+    cache = EventCache()  # a worker's stays empty, since it judges no job
+
+    @contextlib.contextmanager
+    def run_background(counters: Counters, outages: OutageDetector) -> Iterator[Monitor]:
+        monitor = Monitor(store, limits, counters, outages, cache)
+        # They stop in the opposite order, so the notifiers send the monitor's last verdict.
+        services = (
+            Upkeep(store, outages, counters.incidents if len(listeners) > 1 else None),
+            Notifier(store, counters, webhook, dashboard_url) if webhook else None,
+            TeamNotifier(store, counters, dashboard_url),
+            RetentionWorker(store, counters, retention),
+            monitor if monitors else None,
+        )
+        with contextlib.ExitStack() as running:
+            for service in filter(None, services):
                 service.start()
                 running.callback(service.stop)
-        running.callback(ingest.close)
-        server.run([listener])
+            yield monitor
+
+    def take_requests(
+        listener: socket.socket,
+        counters: Counters,
+        outages: OutageDetector,
+        balance: Callable[[ASGIApp], Balancer] | None = None,  # given to one of several workers
+    ) -> None:
+        ingest = IngestRoute(store, limits, counters, outages, cache)
+        app = Application(store, counters, ingest, limits, authorizer, retention)
+        server = _Server(balance(app) if balance else app, tls, outages)
+        server.stop_on_signals()
+        gc.freeze()  # full collections then skip the libraries' objects
+        with contextlib.ExitStack() as running:
+            if balance is None:
+                monitor = running.enter_context(run_background(counters, outages))
+                if exit_with_pid is not None:
+                    arguments = (exit_with_pid, server, app, monitor)
+                    threading.Thread(target=_exit_when_unused, args=arguments, daemon=True).start()
+            running.callback(ingest.close)
+            server.run([listener])
+
+    if len(listeners) == 1:
+        take_requests(listeners[0], Counters(), OutageDetector())
+    else:
+        gc.freeze()  # a collection would make each process copy the libraries' objects
+        run_processes(listeners, store, take_requests, run_background)
 
 
 def _allow_many_connections() -> None:

@@ -1,6 +1,7 @@
 """`rankwatch serve`: the dashboard, the REST API and the database."""
 
 import argparse
+import contextlib
 import functools
 import ipaddress
 import os
@@ -20,6 +21,7 @@ from rankwatch.protocol.sockets import is_own, owner_of_listener
 from rankwatch.protocol.webhooks import WebhookFormat, check_webhook_url
 
 _BACKLOG = 4096  # after an outage, every host's agent connects at once
+_MAX_WORKERS = 256
 _HOST_NAME = re.compile(r"[a-z0-9_.-]+|\*")
 _SUB_PATH = re.compile(r"(/[\w~-][\w.~-]*)*")
 _OUR_FOLDERS = ("/api", "/api/v1", "/jobs", "/static", "/docs", "/metrics", "/healthz")
@@ -65,6 +67,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="the most that the database may take, the oldest data going first; or unlimited",
     )
+    add(
+        "--workers",
+        type=_workers,
+        default="1",
+        metavar="N",
+        help="processes that take requests; from 2 on, one more judges the jobs",
+    )
     options.add_switch(
         parser, "--no-monitor", help="leave the verdicts to another server on the same database"
     )
@@ -109,7 +118,10 @@ def execute(args: argparse.Namespace) -> int:
     _check_tokens(args)
     tls = _tls_files(args) if args.fd is None else None  # `rankwatch run` speaks HTTP to its own
     # First the port: agents that connect early then wait in its queue instead of being refused.
-    with _listen(args) if args.fd is None else _adopt(args) as listener:
+    with contextlib.ExitStack() as held:
+        listener = held.enter_context(_listen(args) if args.fd is None else _adopt(args))
+        others = range(args.workers - 1 if args.fd is None else 0)
+        listeners = [listener, *(held.enter_context(_listen_beside(listener)) for _ in others)]
         _check_users_are_known(listener, args)
         try:
             from rankwatch.cli.database_file import open_store
@@ -142,7 +154,7 @@ def execute(args: argparse.Namespace) -> int:
                 print("rankwatch: verdicts need another server on this database", file=sys.stderr)
             print(f"rankwatch: dashboard at {url}", file=sys.stderr, flush=True)
             serve(
-                listener,
+                listeners,
                 store,
                 limits,
                 authorizer,
@@ -158,6 +170,12 @@ def execute(args: argparse.Namespace) -> int:
                 tls=tls,
             )
     return 0
+
+
+def _workers(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= _MAX_WORKERS):
+        raise ValueError(f"{text!r} is not a number from 1 to {_MAX_WORKERS}")
+    return int(text)
 
 
 def _host_names(text: str) -> tuple[str, ...]:
@@ -232,6 +250,20 @@ def _listen(args: argparse.Namespace) -> socket.socket:
         if error.errno == EADDRINUSE:
             raise UserError(f"port {port} is in use; choose another with --port") from None
         raise UserError(f"cannot listen on {args.host}:{port}: {error.strerror}") from None
+    return listener
+
+
+def _listen_beside(first: socket.socket) -> socket.socket:
+    """Another listener on the same port. The kernel spreads connections over them all.
+
+    The first was bound without SO_REUSEPORT, so a second server still finds the port in use.
+    """
+    first.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    listener = socket.socket(first.family, first.type, first.proto)
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        listener.setsockopt(socket.SOL_SOCKET, option, 1)
+    listener.bind(first.getsockname())
+    listener.listen(_BACKLOG)
     return listener
 
 

@@ -25,18 +25,25 @@ class DatabaseOutage:
 class Availability:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self.outage: DatabaseOutage | None = None
+        self._outage: DatabaseOutage | None = None
+
+    @property
+    def outage(self) -> DatabaseOutage | None:
+        return self._outage
+
+    def _set_outage(self, outage: DatabaseOutage | None) -> None:
+        self._outage = outage
 
     def record_failure(self, cause: str) -> None:
         now_s = time.monotonic()
         with self._lock:
             outage = self.outage or DatabaseOutage(cause, clock.now_us(), now_s, now_s)
-            self.outage = replace(outage, last_failure_s=now_s)
+            self._set_outage(replace(outage, last_failure_s=now_s))
 
     def record_write(self) -> None:
         with self._lock:
             if self.may_have_recovered:
-                self.outage = None
+                self._set_outage(None)
 
     @property
     def may_have_recovered(self) -> bool:

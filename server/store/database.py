@@ -14,6 +14,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from rankwatch.server.store.availability import Availability
 from rankwatch.server.store.errors import OpenError, UnavailableError
 from rankwatch.server.store.location import describe, parse_location
+from rankwatch.server.store.process_lock import ProcessLock
 from rankwatch.server.store.reserve import ReserveFile, fill_table
 from rankwatch.server.store.schema import reserve
 
@@ -36,7 +37,7 @@ class Database:
         self.name = describe(self._url)
         self.is_sqlite = self._url.get_backend_name() == "sqlite"
         # SQLite's own lock is polled with growing sleeps, which starves some of many writers.
-        self._sqlite_writer = threading.Lock()
+        self._sqlite_writer: threading.Lock | ProcessLock = threading.Lock()
         self.availability = Availability()
         self.reserve_file = ReserveFile(self.name) if self.is_sqlite else None
         self._keeps_reserve = False
@@ -225,6 +226,11 @@ class Database:
         """A connection without transactions, which the caller keeps and must invalidate."""
         with translating_errors():
             return self._engine.connect().execution_options(isolation_level="AUTOCOMMIT")
+
+    def prepare_to_fork(self) -> None:
+        """Close all connections, which must not cross a fork, and share the writers' lock."""
+        self._engine.dispose()
+        self._sqlite_writer = ProcessLock()
 
     def close(self) -> None:
         if self._keeps_reserve and self.reserve_file is not None:

@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import get_args
 
 from fastapi import APIRouter, Request
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
@@ -17,6 +17,7 @@ from rankwatch import __version__
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Status
 from rankwatch.server.api.errors import documented
+from rankwatch.server.api.process_metrics import ProcessesCollector
 from rankwatch.server.api.queries.live_figures import LiveFigureCache, LiveFigures
 from rankwatch.server.api.scope import TeamScope
 from rankwatch.server.incidents import Reason
@@ -41,10 +42,11 @@ def metrics(request: Request, team: TeamScope) -> Response:
     A team gets only its jobs, since the server's figures count every team's.
     """
     registry = CollectorRegistry()
-    if not team:
-        ProcessCollector(registry=registry)
     state = request.app.state
-    registry.register(StoreCollector(state.store, state.counters, team, state.live_figures))
+    counters = state.counters.total()
+    if not team:
+        registry.register(ProcessesCollector(counters))
+    registry.register(StoreCollector(state.store, counters, team, state.live_figures))
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
     return Response(encode(registry), headers={"Content-Type": content_type})
 

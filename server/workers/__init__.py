@@ -1,0 +1,1 @@
+"""Runs one server as several processes, for `rankwatch serve --workers N`."""
