@@ -7,7 +7,7 @@ import { HostsPage } from "./hosts/page.js";
 import { JobPage } from "./job/page.js";
 import { JobsPage } from "./jobs/list.js";
 import { Bar } from "./shell/bar.js";
-import { CallerWatch, mayWrite } from "./shell/caller.js";
+import { CallerWatch } from "./shell/caller.js";
 import { Importing } from "./shell/importing.js";
 import { TokenPage } from "./shell/token.js";
 import { html } from "./ui.js";
@@ -24,7 +24,6 @@ function App() {
   const refused = refusal.use();
   const attempt = wholeNumber(query, "attempt");
   const team = query.get("team");
-  const writes = mayWrite.use();
   const page =
     job === null
       ? html`<${PAGES.get(name) ?? JobsPage} query=${query} />`
@@ -32,8 +31,7 @@ function App() {
   return html`
     <${Bar} job=${job} locked=${refused !== null} />
     <main class="column">${refused ? html`<${TokenPage} ...${refused} />` : page}</main>
-    ${!refused && html`<${CallerWatch} />`}
-    ${!refused && writes && html`<${Importing} />`}
+    ${!refused && html`<${CallerWatch} /><${Importing} />`}
   `;
 }
 

@@ -41,6 +41,16 @@ function successorOf({ control, ancestors, href, identity, address: before }) {
   return (mayHaveTwin && findControl(holder ?? main, isTwin)) || holder || main;
 }
 
+/**
+ * Where a table's link is now. Its row may have moved, or only the times in its address changed.
+ * @param {ReturnType<typeof describe>} link @param {HTMLElement} rows
+ */
+function followRow({ control, href, identity }, rows) {
+  const moved = findControl(rows, (other) => other.getAttribute("href") === href);
+  if (moved || identityOf(control) === identity) return moved ?? control;
+  return findControl(rows, (other) => identityOf(other) === identity) ?? rows;
+}
+
 /** @param {HTMLElement} control @param {HTMLElement} successor */
 function handOver(control, successor) {
   if (control instanceof HTMLInputElement && successor instanceof HTMLInputElement) {
@@ -67,11 +77,9 @@ export function keepFocus(root) {
     const { control, href } = held;
     if (document.activeElement === control) {
       const rows = control.closest("tbody");
-      const isAnotherRow =
-        rows && held.address === address.value && control.getAttribute("href") !== href;
-      if (isAnotherRow) {
-        focusOn(findControl(rows, (other) => other.getAttribute("href") === href) ?? rows);
-      } else held = describe(control);
+      const hasChanged = held.address === address.value && control.getAttribute("href") !== href;
+      if (rows && hasChanged) focusOn(followRow(held, rows));
+      if (document.activeElement === control) held = describe(control);
     } else if (document.activeElement === document.body) {
       const removed = records.flatMap((record) => [...record.removedNodes]);
       if (!control.isConnected) handOver(control, successorOf(held));

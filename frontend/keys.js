@@ -16,9 +16,11 @@ export function useKeys(actions) {
       if (modified || event.metaKey || event.defaultPrevented) return;
       if (document.querySelector("dialog")) return;
       if (target.closest?.("input, select, textarea")) {
-        // Escape leaves the field, so that the keys work again.
+        // Escape leaves the field, so that the keys work again. It must not empty a search.
         const { parentElement: holder } = target.closest("label") ?? target;
-        if (event.key === "Escape" && holder) setTimeout(() => focusOn(holder));
+        if (event.key !== "Escape" || !holder) return;
+        event.preventDefault();
+        focusOn(holder);
         return;
       }
       if (!Object.hasOwn(newest.current, event.key)) return;

@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 
 from tests.frontend import chart
 from tests.frontend.planted import plant
-from tests.support.batches import Host
+from tests.support.batches import Host, open_event
 
 FOCUS_IS_IN_MAIN = "() => document.querySelector('main').contains(document.activeElement)"
 
@@ -65,6 +65,8 @@ def test_the_focus_and_typed_text_survive_live_updates(page, server):
     first = Host()
     first.send(server)
     page.goto(f"{server.url}/?search={first.job}")
+    page.get_by_role("searchbox").press("Escape")
+    expect(page.get_by_role("searchbox")).to_have_value(first.job)
     link = page.get_by_role("link", name=first.job, exact=True)
     link.focus()
     Host(f"{first.job}-newer").send(server)
@@ -78,3 +80,15 @@ def test_the_focus_and_typed_text_survive_live_updates(page, server):
     expect(page.locator(".particulars")).to_contain_text("3 ranks")
     expect(ranks).to_be_focused()
     expect(ranks).to_have_value("0-")
+
+
+def test_a_link_whose_times_run_on_keeps_the_focus(page, server):
+    host, waiting = Host(), [open_event(0, 1)]
+    host.send(server, open=waiting)
+    page.goto(f"{server.url}/jobs/{host.job}?view=ranks&rank=0")
+    link = page.get_by_role("link", name="all_reduce #1")
+    link.focus()
+    before = link.get_attribute("href")
+    host.send(server, open=waiting)
+    expect(link).not_to_have_attribute("href", before)
+    expect(link).to_be_focused()

@@ -73,15 +73,28 @@ def test_the_token_is_asked_for_once_and_a_read_only_one_cannot_write(page, prov
             page.get_by_role("button", name="CSV").click()
         assert "all_reduce" in download.value.path().read_text()
 
+        drop(page, "job.log", NCCL_LOG)
+        alert = page.get_by_role("alert")
+        expect(alert).to_have_text("Nothing was imported: this token is read-only.")
+        page.get_by_label("Token").fill("rihgt")
+        page.keyboard.press("Enter")
+        expect(alert).to_have_text("Nothing was imported: the token is wrong.")
+        page.keyboard.press("Escape")
+
         page.get_by_role("button", name="Help").click()
         expect(page.get_by_text("It can read all jobs.")).to_be_visible()
         expect(page.get_by_role("button", name="Delete")).to_have_count(0)
+        page.get_by_label("Token").fill("rihgt")
+        page.keyboard.press("Enter")
+        expect(alert).to_have_text("The server refused that token.")
+        assert page.evaluate("Object.values(localStorage)") == ["reader"]
         page.get_by_label("Token").fill("right")
         page.keyboard.press("Enter")
         page.get_by_role("button", name="Delete").click()
         page.get_by_role("button", name="Delete the job").click()
         expect(page.get_by_role("heading", level=1)).to_have_text("No jobs yet")
         assert server.get("/api/v1/jobs")["jobs"] == []
+        expect(page.locator("pre").last).to_contain_text(f"demo --server {server.url} --token")
 
 
 def test_dropped_files_become_a_job(page, provoked, server):
