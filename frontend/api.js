@@ -7,6 +7,7 @@ import { useLayoutEffect, useRef, useState } from "./vendor/hooks.js";
 /** @import { Changes, JobName } from "./address.js" */
 
 const POLL_MS = 1000;
+const OVERDUE_MS = 2500;
 const TIMEOUT_MS = 15_000;
 const START_TIMEOUT_MS = 30_000;
 /** What a proxy answers when the server behind it is away. */
@@ -18,6 +19,8 @@ const TOKEN_KEY = `token ${new URL(ROOT).pathname}`;
 export const refusal = new Shared(/** @type {{hadToken: boolean} | null} */ (null));
 /** Since when the server has not answered, in epoch microseconds. */
 export const lostSinceUs = new Shared(/** @type {number | null} */ (null));
+/** Whether the server's answer is overdue, although the connection has not failed. */
+export const isOverdue = new Shared(false);
 
 /** A request that gave no document. `status` is 0 when the server did not answer. */
 export class Failure extends Error {
@@ -146,6 +149,8 @@ export function usePoll(load, inputs, { everyMs = POLL_MS, vital = false } = {})
         return;
       }
       const beganMs = performance.now();
+      const askedUs = nowUs();
+      if (vital) timer = setTimeout(() => isOverdue.set(true), OVERDUE_MS);
       let failed = null;
       try {
         const answer = await newest.current.load();
@@ -159,7 +164,9 @@ export function usePoll(load, inputs, { everyMs = POLL_MS, vital = false } = {})
         failed = Object.assign(error, { isUnanswered: !shownJson });
       }
       setFailure(failed);
-      if (vital) lostSinceUs.set(failed?.status === 0 ? (lostSinceUs.value ?? nowUs()) : null);
+      clearTimeout(timer);
+      if (vital) isOverdue.set(false);
+      if (vital) lostSinceUs.set(failed?.status === 0 ? (lostSinceUs.value ?? askedUs) : null);
       // A slow answer earns the server a rest of twice its length.
       const tookMs = performance.now() - beganMs;
       const periodMs = failed ? POLL_MS : newest.current.everyMs;

@@ -40,7 +40,9 @@ function Attempts({ health, query }) {
 
 /** @param {Props} props */
 function Particulars({ health, hosts }) {
-  const { step, steps_per_s, imported } = health;
+  const { steps_per_s, imported } = health;
+  // The verdict's step is saved only every few seconds, and would lag behind the ranks' own.
+  const step = (hosts?.hosts ?? []).flatMap(({ steps }) => steps).reduce((a, b) => Math.max(a, b), health.step ?? 0);
   const hostCount = hosts?.hosts.filter(({ host }) => host).length;
   const hooks = Object.keys(hosts?.hooks ?? {})
     .map(nameHook)

@@ -40,7 +40,7 @@ export function History({ health, query, hostOf }) {
       html`<a class="clamped" href=${changedUrl({ finding: id })}>${summary}</a>`,
       culprits.length ? formatRanks(culprits) : null,
       formatMoment(began_us),
-      lasted_s === null ? html`<strong>open</strong>` : formatDuration(lasted_s),
+      lasted_s === null ? html`<strong>open</strong>` : lasted_s ? formatDuration(lasted_s) : "under 1 s",
       html`<a class="lifetime ${toneOf(finding)}" aria-label="Show on the timeline" title="Show on the timeline"
         href=${changedUrl({ view: "timeline", finding: null, ...around })}><i style=${stretch} /></a>`,
     ];

@@ -2,6 +2,7 @@
 
 import { changedUrl, go, jobUrl, ROOT, urlOf } from "../address.js";
 import { getJson, getPart, jobPath, usePoll } from "../api.js";
+import { Compare } from "../compare/view.js";
 import { Connections } from "../connections/view.js";
 import { spaced } from "../format.js";
 import { useKeys } from "../keys.js";
@@ -35,6 +36,7 @@ const VIEWS = [
   { name: "performance", label: "Performance", View: Performance },
   { name: "findings", label: "Findings", View: History },
   { name: "usage", label: "Usage", View: UsageView },
+  { name: "compare", label: "Compare", View: Compare },
 ];
 
 /** Zoom and filters go along to another view. @param {string} view */

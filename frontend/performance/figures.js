@@ -15,10 +15,10 @@ import { lookOfOp } from "../timeline/spans.js";
 
 /** @import { Bandwidth, Part, Performance } from "../types.js" */
 
-const MARGIN = { l: 62, r: 10, t: 8, b: 26 };
+export const MARGIN = { l: 62, r: 10, t: 8, b: 26 };
 /** More ranks than this share columns, since bars would be thinner than a pixel. */
 const MAX_COLUMNS = 128;
-const HOVER = { hovertemplate: "%{hovertext}<extra></extra>" };
+export const HOVER = { hovertemplate: "%{hovertext}<extra></extra>" };
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x"];
 
 /** @type {Record<Part, {label: string, colour: string}>} */
@@ -35,7 +35,7 @@ export const partsOf = ({ shares }) =>
   PART_NAMES.filter((part) => part !== "untimed" || shares?.untimed);
 
 /** An axis of milliseconds, in a unit that suits the largest. @param {number} mostMs */
-function durationAxis(mostMs) {
+export function durationAxis(mostMs) {
   const [perMs, unit] = mostMs >= 2000 ? [1e-3, "s"] : mostMs >= 2 ? [1, "ms"] : [1e3, "µs"];
   return { perMs, yaxis: axis({ rangemode: "tozero", ticksuffix: ` ${unit}`, nticks: 6 }) };
 }

@@ -50,6 +50,7 @@ const TO_RANK = {
 /** @param {{data: Document}} props */
 function Headlines({ data: { step_ms, shares, ranks, bubbles } }) {
   const latest = figures.highest(ranks.late_share);
+  const alike = ranks.late_share.filter((share) => share >= 0.9 * ranks.late_share[latest]).length - 1;
   const pairs = [
     ["Median step", step_ms ? formatDuration(step_ms / 1e3) : null],
     [
@@ -62,7 +63,7 @@ function Headlines({ data: { step_ms, shares, ranks, bubbles } }) {
     [
       "Latest to arrive",
       ranks.late_share[latest] >= MIN_LATE_SHARE &&
-        html`${rankLink(ranks.rank[latest])} <small>by ${formatDuration(ranks.late_ms[latest] / 1e3)}</small>`,
+        html`${rankLink(ranks.rank[latest])} <small>by ${formatDuration(ranks.late_ms[latest] / 1e3)}${alike > 0 && `, like ${plural(alike, "other")}`}</small>`,
     ],
     ["Pipeline bubble", bubbles && formatShare(bubbles.share)],
   ];

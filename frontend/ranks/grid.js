@@ -19,7 +19,7 @@ function Tiles({ hosts, roomy, matches }) {
     rowsOf(host).map(({ rank, state, activity, step }, at) => {
       const { label } = STATES[state];
       // A healthy rank is asleep and computing by turns, which says nothing.
-      const telling = state === "culprit" || (state === "waiting" && activity === "ended");
+      const telling = ["culprit", "busy"].includes(state) || (state === "waiting" && activity === "ended");
       const detail = [
         label,
         telling ? nameActivity(activity) : step && `step ${formatCount(step)}`,

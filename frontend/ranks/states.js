@@ -12,6 +12,7 @@ export const STATES = {
   failed: { colour: "--op-violet", label: "failed", shape: "cross" },
   silent: { colour: "--text", label: "silent", shape: "hollow" },
   unknown: { colour: "--idle", label: "unknown", shape: "hollow" },
+  busy: { colour: "--op-green", label: "busy" },
   waiting: { colour: "--waiting", label: "waiting" },
   starting: { colour: "--running", label: "starting", shape: "hollow" },
   running: { colour: "--running", label: "running" },

@@ -1,7 +1,7 @@
 /** The top bar: where one is, whether the server answers, and what every page offers. */
 
 import { go, ROOT, urlOf } from "../address.js";
-import { lostSinceUs } from "../api.js";
+import { isOverdue, lostSinceUs } from "../api.js";
 import { formatClock } from "../format.js";
 import { icon } from "../icons.js";
 import { useKeys } from "../keys.js";
@@ -17,6 +17,8 @@ export function Bar({ job, locked }) {
   const [helping, setHelping] = useState(false);
   const writes = mayWrite.use();
   const lostUs = lostSinceUs.use();
+  const overdue = isOverdue.use();
+  const [tone, liveness] = lostUs ? ["bad", "Offline"] : overdue ? ["warn", "No answer"] : ["good", "Live"];
   const dark = theme.use() === "dark";
   useKeys({
     "?": () => setHelping(!locked),
@@ -33,7 +35,7 @@ export function Bar({ job, locked }) {
       <div class="tools">
         ${
           !locked &&
-          html`<span class="liveness ${lostUs ? "bad" : "good"}">${lostUs ? "Offline" : "Live"}</span>
+          html`<span class="liveness ${tone}">${liveness}</span>
             ${writes && html`<button class="quiet" onClick=${openImport}>${icon("upload")}<span class="worded">Import</span></button>`}`
         }
         <a class="button quiet wide-only" href=${urlOf("docs")} target="_blank">API</a>

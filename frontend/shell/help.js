@@ -7,7 +7,7 @@ import { Dialog } from "./dialog.js";
 import { TokenForm } from "./token.js";
 
 const GENERAL = [
-  ["1 – 7", "A job's views"],
+  ["1 – 8", "A job's views"],
   ["g", "All jobs"],
   ["/", "Search the jobs or the ranks"],
   ["c", "Copy the report in view"],

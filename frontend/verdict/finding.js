@@ -28,17 +28,21 @@ const others = (all) =>
   all.length > 1 &&
   (all.length === 2 ? `and ${all[1]}` : `and ${formatCount(all.length - 1)} more`);
 
+/** Whether the ranks are expected to go on. @param {Finding} finding */
+const isPause = ({ category, halts }) => category === "pause" && !halts;
+
 /** @param {Omit<Props, "health">} props */
 export function Answers({ finding, hostOf }) {
   const { culprits } = finding;
   const { hosts, sites, only, runsOn } = answersOf(finding, hostOf);
   const [, line, within] = /^(.*?)(?: (in .*))?$/s.exec(sites[0] ?? "") ?? [];
+  const who = isPause(finding) ? "Busy rank" : "Culprit";
   const several =
     culprits.length > 4 ? plural(culprits.length, "rank") : `ranks ${formatRanks(culprits)}`;
   return html`<dl class="answers">
     ${culprits.length === 0 && answer("Culprit", "No single rank")}
-    ${culprits.length === 1 && answer("Culprit", rankLink(culprits[0]), !runsOn && only?.state)}
-    ${culprits.length > 1 && answer("Culprits", several, culprits.length > 4 && formatRanks(culprits))}
+    ${culprits.length === 1 && answer(who, rankLink(culprits[0]), !runsOn && only?.state)}
+    ${culprits.length > 1 && answer(`${who}s`, several, culprits.length > 4 && formatRanks(culprits))}
     ${hosts.length > 0 && answer("Host", hosts[0], only?.pid ? `pid ${only.pid}` : others(hosts))}
     ${line && answer("Line", wrappable(line), [within, others(sites)].filter(Boolean).join(", "))}
     <div class="advice">
@@ -56,7 +60,7 @@ function circumstances({ health, finding }) {
   return [
     !health.imported && `began ${formatMoment(began_us)}`,
     lasted_s && `recovered after ${formatDuration(lasted_s)}`,
-    open && stuck_s && `stuck for ${formatDuration(stuck_s)}`,
+    open && stuck_s && `${isPause(finding) ? "paused" : "stuck"} for ${formatDuration(stuck_s)}`,
     waiting.length && `${plural(waiting.length, "rank")} held up`,
     running && timeout_in_s && `the framework times out in ${formatDuration(timeout_in_s)}`,
   ].filter(Boolean);

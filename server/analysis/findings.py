@@ -84,8 +84,9 @@ class Record:
         return max(self.began_us, min(self.finding.ended_us or self.closed_us, self.closed_us))
 
     @property
-    def lasted_s(self) -> float | None:
-        return None if self.ended_us is None else round((self.ended_us - self.began_us) / 1e6, 1)
+    def lasted_s(self) -> int | None:
+        """In whole seconds, since hosts report about twice a second."""
+        return None if self.ended_us is None else round((self.ended_us - self.began_us) / 1e6)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,6 +64,14 @@ def duration(microseconds: float) -> str:
     return f"{int(seconds)} s" if seconds < 120 else f"{int(seconds / 60)} min"
 
 
+def measured(microseconds: float) -> str:
+    """A measured time, to two digits or more. `duration` rounds down, as suits a growing age."""
+    value, unit = (
+        (microseconds / 1e3, "ms") if microseconds < 999_500 else (microseconds / 1e6, "s")
+    )
+    return f"{value:.2g} {unit}" if value < 9.95 else f"{value:,.0f} {unit}"
+
+
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

@@ -17,7 +17,16 @@ from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api import errors, schemas
 from rankwatch.server.api.auth import Authorizer, Caller, bearer_token, is_public
 from rankwatch.server.api.queries.live_figures import LiveFigureCache
-from rankwatch.server.api.routes import admin, history, imports, jobs, metrics, pages, teams
+from rankwatch.server.api.routes import (
+    admin,
+    comparison,
+    history,
+    imports,
+    jobs,
+    metrics,
+    pages,
+    teams,
+)
 from rankwatch.server.api.scope import refuse_unscoped
 from rankwatch.server.api.token_cache import TokenCache
 from rankwatch.server.metrics import Counters
@@ -119,7 +128,7 @@ def _build_api(store: Store) -> FastAPI:
             status="ok", service="rankwatch", version=__version__, time_us=clock.now_us()
         )
 
-    for routes in (metrics, jobs, history, admin, imports, teams):
+    for routes in (metrics, jobs, comparison, history, admin, imports, teams):
         api.include_router(routes.router)
     api.add_api_route(  # for the schema alone: Application hands this path to IngestRoute itself
         INGEST_PATH,

@@ -99,8 +99,8 @@ def _slowdown(
     grew = max(_ADVICE, key=lambda part: now[part] - before[part])
     summary = (
         f"the job is {now['step'] / before['step']:.1f} times slower than it was: a step takes "
-        f"{wording.duration(now['step'])}, up from {wording.duration(before['step'])}; "
-        f"{grew} grew most, from {wording.duration(before[grew])} to {wording.duration(now[grew])}"
+        f"{wording.measured(now['step'])}, up from {wording.measured(before['step'])}; "
+        f"{grew} grew most, from {wording.measured(before[grew])} to {wording.measured(now[grew])}"
     )
     advice = _ADVICE[grew]
     if grew == "transfer" and now["bytes"] >= _TIMES_SLOWER * before["bytes"] > 0:

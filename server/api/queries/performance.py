@@ -54,14 +54,8 @@ def read_performance(
         exact=exact is not None,
         world_size=job.world_size,
         operations=int(sums.calls["calls"].sum()),
-        step_ms=median_step_ms(steps),
-        steps=schemas.StepTimes(
-            step=(steps["step"] - steps["count"]).tolist(),
-            at_us=(steps["at_us"] - steps["total_us"]).tolist(),
-            count=steps["count"].tolist(),
-            mean_ms=(steps["total_us"] / steps["count"] / 1e3).round(3).tolist(),
-            max_ms=(steps["max_us"] / 1e3).tolist(),
-        ),
+        step_ms=median_step_us(steps) / 1e3 if len(steps) else None,
+        steps=step_times(steps),
         shares=schemas.Shares(**shares) if len(ranks) else None,
         ranks=_rank_times(ranks, parts_us, sums, records),
         bandwidth=bandwidth_points(sums.calls),
@@ -70,13 +64,21 @@ def read_performance(
     )
 
 
-def median_step_ms(steps: Table) -> float | None:
-    if not len(steps):
-        return None
+def step_times(steps: Table) -> schemas.StepTimes:
+    return schemas.StepTimes(
+        step=(steps["step"] - steps["count"]).tolist(),
+        at_us=(steps["at_us"] - steps["total_us"]).tolist(),
+        count=steps["count"].tolist(),
+        mean_ms=(steps["total_us"] / steps["count"] / 1e3).round(3).tolist(),
+        max_ms=(steps["max_us"] / 1e3).tolist(),
+    )
+
+
+def median_step_us(steps: Table) -> float:
     mean_us = steps["total_us"] / steps["count"]
     order = np.argsort(mean_us)
     counted = steps["count"][order].cumsum()
-    return float(mean_us[order][np.searchsorted(counted, counted[-1] / 2)] / 1e3)
+    return float(mean_us[order][np.searchsorted(counted, counted[-1] / 2)])
 
 
 def time_parts_us(ranks: Table, length_us: float) -> dict[str, Column]:

@@ -13,7 +13,7 @@ from rankwatch.protocol.tables import HEARTBEAT, concatenate
 from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server import clock
 from rankwatch.server.analysis.arrays import run_starts
-from rankwatch.server.analysis.findings import Limits
+from rankwatch.server.analysis.findings import Finding, Limits
 from rankwatch.server.analysis.rules import category_of
 from rankwatch.server.api import schemas
 from rankwatch.server.api.routes.parameters import Paging
@@ -87,12 +87,11 @@ class RankStates:
             if category_of(record.finding.kind) != "trend":  # there the ranks run on
                 self._found |= dict.fromkeys(record.finding.waiting, "waiting")
         for record in reversed(self.records):
-            blame: schemas.RankState = "silent" if record.finding.kind == "silent" else "culprit"
-            self._found |= dict.fromkeys(record.finding.culprits, blame)
+            self._found |= dict.fromkeys(record.finding.culprits, _blame(record.finding))
 
     def of(self, rank: int, report: RankReport | None) -> schemas.RankState:
         found = self._found.get(rank)
-        if found == "waiting" and report and self._has_fallen_silent(report):
+        if found in ("waiting", "busy") and report and self._has_fallen_silent(report):
             return "silent"  # a hang stays open then, but nobody knows whether the rank still waits
         if found:
             return found
@@ -129,6 +128,13 @@ class RankStates:
     def _has_fallen_silent(self, report: RankReport) -> bool:
         has_ended = self._job.imported or report.activity == "ended"
         return not has_ended and report.stream.reported_us < self._silent_before_us
+
+
+def _blame(finding: Finding) -> schemas.RankState:
+    """The state of a finding's culprits. A rank at a checkpoint is at no fault."""
+    if category_of(finding.kind) == "pause" and not finding.halts:
+        return "busy"
+    return "silent" if finding.kind == "silent" else "culprit"
 
 
 def read_hosts(reader: Reader, job: Job, limits: Limits, paging: Paging) -> schemas.HostList:

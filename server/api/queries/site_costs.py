@@ -10,6 +10,8 @@ from rankwatch.server.api.queries.operations import Labels
 from rankwatch.server.api.queries.window_sums import WindowSums
 from rankwatch.server.rollups.totals import UNTIMED
 
+SiteKey = tuple[str | None, str, str]
+
 
 @dataclass(frozen=True)
 class SiteSums:
@@ -26,6 +28,11 @@ class SiteSums:
     untimed_us: float
     held_us: float
     before_us: float
+
+    @property
+    def key(self) -> SiteKey:
+        """The frame that is shown, the innermost one, and the operation."""
+        return self.site, self.stack[-1] if self.stack else "", self.op
 
 
 def sum_by_site(sums: WindowSums, labels: Labels) -> list[SiteSums]:

@@ -80,12 +80,16 @@ class WindowReader:
         held_us += calls["moving_us"] * (calls["scale"] == UNTIMED)
         return WindowSums(start_us, end_us, length_us, ranks, calls, held_us)
 
-    def from_events(self, start_us: int, end_us: int) -> WindowSums | None:
-        """Of exactly this window. None if its events are too many, not all kept, or unreadable."""
+    def from_events(self, start_us: int, end_us: int, margin_us: int = 0) -> WindowSums | None:
+        """Of exactly this window. None if its events are too many, not all kept, or unreadable.
+
+        Work at its edges is given to a call site only if both calls around it are in the margin.
+        """
+        margin_us += SKEW_US
         job, (start_us, end_us) = self._job, self._lived(start_us, end_us)
         if start_us >= end_us:
             return None
-        if (blocks := self.affordable_blocks(start_us - SKEW_US, end_us + SKEW_US)) is None:
+        if (blocks := self.affordable_blocks(start_us - margin_us, end_us + margin_us)) is None:
             return None
         try:
             events = load(self._reader, job, blocks)
@@ -105,9 +109,7 @@ class WindowReader:
         still_open, seen_us = read_open(self._reader, job)
         waited_us = waiting_so_far_us(still_open, seen_us, groups)
         window.add_intervals(*open_intervals(still_open, seen_us, waited_us))
-        known = mask_of(events["rank"], job.world_size) | mask_of(
-            still_open["rank"], job.world_size
-        )
+        known = mask_of(np.append(events["rank"], still_open["rank"]), job.world_size)
         for rank, report in () if job.imported else read_rank_reports(self._reader, job).items():
             known[rank] |= report.activity != "ended" and report.stream.reported_us >= start_us
         return window.sums(known)

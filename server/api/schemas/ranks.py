@@ -8,7 +8,7 @@ from rankwatch.protocol.metadata import Error, Phase
 from rankwatch.server.api.schemas.jobs import Event, Page, RankSet
 
 RankState = Literal[
-    "culprit", "waiting", "silent", "failed", "finished", "running", "starting", "unknown"
+    "culprit", "busy", "waiting", "silent", "failed", "finished", "running", "starting", "unknown"
 ]
 HeldKind = Literal["unwaited_work", "dropped_work", "group", "cuda_event"]
 

@@ -6,7 +6,7 @@ import pytest
 
 from rankwatch.cli.report import format_health
 from rankwatch.protocol.vocabulary import Activity, LeakKind
-from rankwatch.server.alerts.messages import for_slack
+from rankwatch.server.alerts.chat import for_slack
 from rankwatch.server.analysis import JobState, Limits
 from rankwatch.server.analysis.rules import finding_document
 from tests.server.analysis.scene import Scene, us
@@ -92,7 +92,7 @@ def test_a_straggler_lasts_from_its_first_late_call_to_its_last():
     for late_s, steps in ((0, 20), (0.05, 80), (0, 150)):
         train(scene, steps, lambda _, late_s=late_s: meet(scene, {0: 0.099 - late_s, 1: 0.099}))
     record = only_record(scene)
-    assert (record.began_us, record.lasted_s) == (us(3.099), 7.9)
+    assert (record.began_us, record.ended_us) == (us(3.099), us(10.999))
     assert record.closed_us >= us(20)
 
 

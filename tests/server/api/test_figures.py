@@ -3,6 +3,7 @@
 import pytest
 
 from rankwatch.protocol.vocabulary import Flag, Op, State
+from rankwatch.server import clock
 from tests.support.batches import event, heartbeat, lane, open_event
 from tests.support.history import SECOND_US, Run, collective
 
@@ -57,7 +58,7 @@ def test_a_slow_majority_is_as_late_in_performance_as_in_its_finding(api):
     play(run, steps(50, [150, 150, 0, 150]))
     (finding,) = run.get("health")["findings"]
     late_ms = finding["evidence"]["lateness"][0]["late_ms"]
-    assert (finding["culprits"], late_ms) == ([0, 1, 3], pytest.approx(150, rel=0.05))
+    assert (finding["culprits"], late_ms) == ([0, 1, 3], 150)
     ranks = run.get("performance")["ranks"]
     assert ranks["late_ms"] == pytest.approx([late_ms, late_ms, 0, late_ms], abs=1)
     assert ranks["late_share"] == pytest.approx([0.75, 0.75, 0, 0.75], abs=0.03)
@@ -105,15 +106,15 @@ def test_operations_whose_end_was_seen_late_are_not_compute(api, window):
     assert [point["op"] for point in answer["bandwidth"]] == ["broadcast"]
 
 
-@pytest.mark.parametrize(("hosts", "clock"), [(1, "shared"), (2, "ends")])
-def test_ranks_of_one_host_arrive_in_the_order_of_its_clock(api, hosts, clock):
+@pytest.mark.parametrize(("hosts", "compared_by"), [(1, "shared"), (2, "ends")])
+def test_ranks_of_one_host_arrive_in_the_order_of_its_clock(api, hosts, compared_by):
     run = Run(api, hosts, 4 // hosts, skew_us=2 * SECOND_US)
     # Rank 3 comes last, but is woken so late that rank 2's call is the shortest.
     times_us = [(100, 1000), (200, 1400), (500, 1000), (600, 1400)]
     run.report(SECOND_US, [event(r, 1, a, finished_us=b) for r, (a, b) in enumerate(times_us)])
     answer = run.get("collective", group="0", seq=1)
     assert [member["arrival_us"] for member in answer["members"]] == [0, 100, 400, 500]
-    assert (answer["last_rank"], answer["spread_us"], answer["clock"]) == (3, 500, clock)
+    assert (answer["last_rank"], answer["spread_us"], answer["clock"]) == (3, 500, compared_by)
 
 
 def test_a_call_that_its_device_has_not_reached_has_not_arrived_and_does_not_wait(api):
@@ -132,6 +133,18 @@ def test_a_call_that_its_device_has_not_reached_has_not_arrived_and_does_not_wai
         1: 994 * MS,
         2: None,
     }
+
+
+def test_a_rank_in_an_expected_pause_is_busy_and_no_culprit(api):
+    run = Run(api, 2)
+    run.origin_us = clock.now_us() - 13 * SECOND_US
+    saving = open_event(1, 0, MS, op=Op.SPAN, group=0, count=60_000)
+    for second in range(1, 14):
+        state = {"open": [open_event(0, 1, MS), saving], "lanes": [lane(0, 1, 0), lane(1, 0, 0)]}
+        run.report(second * SECOND_US, **state)
+        api.monitor.tick(run.origin_us + second * SECOND_US)
+    assert run.get("health")["findings"][0]["evidence"]["expected"]
+    assert run.get("hosts")["counts"] == {"busy": 1, "waiting": 1}
 
 
 def test_ranks_that_waited_are_silent_once_their_hosts_are(api):

@@ -14,8 +14,8 @@ from tests.support.teams import ADMINISTRATOR, READER, Cluster
 
 JOB = "/api/v1/jobs/{job}"
 JOB_PARTS = (
-    "attempts collective connections events export findings findings/{id} groups health hosts "
-    "performance ranks ranks/{rank} timeline usage"
+    "attempts collective comparison connections events export findings findings/{id} groups "
+    "health hosts performance ranks ranks/{rank} timeline usage"
 )
 ROUTES = {
     **{("GET", f"{JOB}/{part}"): "job" for part in JOB_PARTS.split()},
@@ -47,7 +47,7 @@ ALLOWED = {
     "administer": {"administrator"},
     "page": {"none", "wrong", "revoked", "report", *READERS},
 }
-NEEDED = {"collective": {"group": "0", "seq": 1}}
+NEEDED = {"collective": {"group": "0", "seq": 1}, "comparison": {"base_attempt": 1}}
 FOREIGN = re.compile("bravo|unowned")
 
 
@@ -131,6 +131,13 @@ def test_a_shared_name_means_the_callers_job_and_the_administrator_chooses(clust
         assert re.findall("alpha|bravo|unowned", chosen.text) == re.findall("alpha", own.text)
         assert ask(cluster, token, route, "only-bravo").status_code == 200
         assert not re.search("alpha|bravo", ask(cluster, token, route, "train").text)
+
+
+def test_a_job_is_compared_only_with_those_of_its_team(cluster):
+    token, route = cluster.token("alpha", "read"), ("GET", f"{JOB}/comparison")
+    bases = ("train", "only-bravo", "only-unowned")
+    statuses = [ask(cluster, token, route, "only-alpha", base=base).status_code for base in bases]
+    assert statuses == [200, 404, 404]
 
 
 @of_kind("overview")

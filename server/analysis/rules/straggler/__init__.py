@@ -183,7 +183,7 @@ def _straggler(
     in_turn = " in turn" * (bool(in_turn_share) and len(distinct(rows["rank"])) > 1)
     summary = (
         f"{_subject(context, rows['rank'], 'keep')} arriving about "
-        f"{wording.duration(typical_us[worst])} late{in_turn}{wording.at(site)}, "
+        f"{wording.measured(typical_us[worst])} late{in_turn}{wording.at(site)}, "
         f"which costs {in_turn_share or share[worst]:.0%} of the job's time"
     )
     advice = (
@@ -219,7 +219,7 @@ def _long_work(context: Context, slow: SlowRanks) -> Finding:
         )
     summary = (
         f"{_subject(context, slow.rank, 'compute')} {slow.times[worst]:.1f} times as long as "
-        f"{others}, arriving about {wording.duration(slow.late_us[worst])} late{wording.at(site)}, "
+        f"{others}, arriving about {wording.measured(slow.late_us[worst])} late{wording.at(site)}, "
         f"which costs {slow.share[worst]:.0%} of the job's time"
     )
     columns = (slow.rank, slow.group, slow.late_us, slow.share, np.zeros(len(slow.rank)))

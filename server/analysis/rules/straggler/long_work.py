@@ -78,8 +78,13 @@ class _Comparison:
         if not len(rank):
             return None
         rank, first = np.unique(rank, return_index=True)
-        _, times, cost = self.compare(rank, other[first])
+        other = other[first]
+        _, times, cost = self.compare(rank, other)
         late_us, waiting = self.gap_us[rank] * (1 - 1 / times), mask_of(waiting, len(self.share))
+        if not are_stages:  # before the same line, the two gaps can be compared directly
+            is_same = (self.site[rank] ^ self.site[other]) & LINE_MASK == 0
+            longer_us = self.gap_us[rank] - self.gap_us[other]
+            late_us = np.where(is_same & (longer_us > 0), longer_us, late_us)
         began_us = int((self._progress_us - self._covered_us)[rank].min())
         return SlowRanks(
             rank, group[first], times, late_us, cost, self.site[rank], waiting, are_stages, began_us
