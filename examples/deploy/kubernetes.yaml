@@ -1,5 +1,6 @@
 # A rankwatch server, and a training job of two pods that reports to it. First:
 #   kubectl create secret generic rankwatch --from-literal=token="$(openssl rand -hex 24)"
+# The job waits for the secret rankwatch-report, a token that only reports: see docs/kubernetes.md.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -84,7 +85,7 @@ spec:
             - {name: RANKWATCH_JOB, value: train}
             - name: RANKWATCH_TOKEN
               valueFrom:
-                secretKeyRef: {name: rankwatch, key: token}
+                secretKeyRef: {name: rankwatch-report, key: token}
           securityContext:
             capabilities:
               add: [SYS_PTRACE]  # optional: for the stack of a rank that is stopped or holds the GIL

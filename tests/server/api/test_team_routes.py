@@ -17,6 +17,7 @@ JOB_PARTS = (
     "attempts collective comparison connections events export findings findings/{id} groups "
     "health hosts performance ranks ranks/{rank} timeline usage"
 )
+PAGES = ("/", "/docs", "/healthz", "/hosts", "/jobs/{job}", "/static", "/usage")
 ROUTES = {
     **{("GET", f"{JOB}/{part}"): "job" for part in JOB_PARTS.split()},
     ("GET", "/api/v1/jobs"): "overview",
@@ -35,7 +36,7 @@ ROUTES = {
     ("GET", "/api/v1/webhooks"): "administer",
     ("PUT", "/api/v1/webhooks/{team}"): "administer",
     ("DELETE", "/api/v1/webhooks/{team}"): "administer",
-    **{("GET", path): "page" for path in ("/", "/docs", "/healthz", "/jobs/{job}", "/static")},
+    **{("GET", path): "page" for path in PAGES},
 }
 READERS = {"read", "admin", "reader", "administrator"}
 ALLOWED = {
