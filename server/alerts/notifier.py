@@ -1,6 +1,5 @@
 """Sends the messages of the server's own webhook, which also hears of the database's outages."""
 
-import logging
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,10 +8,10 @@ from functools import partial
 from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server import clock
 from rankwatch.server.alerts.messages import describe, describe_outage
-from rankwatch.server.alerts.sender import OutboxSender
+from rankwatch.server.alerts.sender import OutboxSender, repeat_rounds
 from rankwatch.server.alerts.webhook import Webhook
 from rankwatch.server.metrics import Counters
-from rankwatch.server.store import Store, UnavailableError
+from rankwatch.server.store import Store
 from rankwatch.server.store.availability import DatabaseOutage
 from rankwatch.server.store.webhook_outbox import OutboxMessage
 from rankwatch.server.worker import BackgroundService
@@ -20,8 +19,6 @@ from rankwatch.server.worker import BackgroundService
 _PERIOD_S = 0.25
 _LASTING_OUTAGE_S = 3.0  # a shorter one loses nothing, and pages nobody
 _MAX_OUTAGE_MESSAGES = 100
-
-_log = logging.getLogger("rankwatch")
 
 
 class Notifier(BackgroundService):
@@ -41,15 +38,7 @@ class Notifier(BackgroundService):
         store.outbox_body = partial(describe, dashboard_url)
 
     def _run(self) -> None:
-        stopping = False
-        while not stopping:  # the last round sends the monitor's last verdict
-            stopping = self._stopping.wait(_PERIOD_S)
-            try:
-                self.send_due()
-            except UnavailableError:
-                continue  # the monitor says so
-            except Exception:
-                _log.exception("cannot send a message; this is a bug in rankwatch")
+        repeat_rounds(self.send_due, _PERIOD_S, self._stopping)
 
     def send_due(self, now_us: Callable[[], int] = clock.now_us) -> None:
         self._report_outage(now_us())

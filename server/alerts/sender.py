@@ -9,6 +9,7 @@ from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server import clock
 from rankwatch.server.alerts.webhook import PostError, Webhook
 from rankwatch.server.metrics import Counters
+from rankwatch.server.store import UnavailableError
 from rankwatch.server.store.database import Database
 from rankwatch.server.store.webhook_outbox import OutboxMessage, claim_message, finish_try
 
@@ -19,6 +20,22 @@ _STALE_US = 86_400_000_000  # left from a time when no server had the webhook
 
 _log = logging.getLogger("rankwatch")
 _counting = threading.Lock()  # each webhook has a thread of its own
+
+
+def try_round(send: Callable[[], None]) -> None:
+    """Run one round of sending, whose failure must not end its thread."""
+    try:
+        send()
+    except UnavailableError:
+        pass  # the monitor says so, and the messages stay due
+    except Exception:
+        _log.exception("cannot send a message; this is a bug in rankwatch")
+
+
+def repeat_rounds(send: Callable[[], None], period_s: float, stopping: threading.Event) -> None:
+    while not stopping.wait(period_s):
+        try_round(send)
+    try_round(send)  # for the monitor's last verdict
 
 
 class OutboxSender:

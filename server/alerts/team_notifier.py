@@ -1,22 +1,19 @@
 """Sends teams' messages, each team's in a thread, so that a slow receiver delays no other."""
 
-import logging
 import threading
 from functools import partial
 
 from rankwatch.server import clock
 from rankwatch.server.alerts.messages import describe
-from rankwatch.server.alerts.sender import OutboxSender
+from rankwatch.server.alerts.sender import OutboxSender, repeat_rounds, try_round
 from rankwatch.server.alerts.webhook import Webhook
 from rankwatch.server.metrics import Counters
-from rankwatch.server.store import Store, UnavailableError
+from rankwatch.server.store import Store
 from rankwatch.server.store.team_webhooks import read_webhooks
 from rankwatch.server.store.webhook_outbox import teams_with_due_messages
 from rankwatch.server.worker import BackgroundService
 
 _PERIOD_S = 0.5
-
-_log = logging.getLogger("rankwatch")
 
 
 class TeamNotifier(BackgroundService):
@@ -29,15 +26,7 @@ class TeamNotifier(BackgroundService):
         store.outbox_body = partial(describe, dashboard_url)
 
     def _run(self) -> None:
-        stopping = False
-        while not stopping:  # the last round sends the monitor's last verdict
-            stopping = self._stopping.wait(_PERIOD_S)
-            try:
-                self._start_senders()
-            except UnavailableError:
-                continue  # the monitor says so
-            except Exception:
-                _log.exception("cannot find teams' messages; this is a bug in rankwatch")
+        repeat_rounds(self._start_senders, _PERIOD_S, self._stopping)
         for thread in self._threads.values():
             thread.join()
 
@@ -48,16 +37,9 @@ class TeamNotifier(BackgroundService):
                 self._senders[team] = sender
             elif self._threads[team].is_alive():
                 continue
-            self._threads[team] = threading.Thread(target=self._send, args=(team,), daemon=True)
+            send = partial(self._senders[team].send_due, partial(self._webhook_of, team))
+            self._threads[team] = threading.Thread(target=try_round, args=(send,), daemon=True)
             self._threads[team].start()
-
-    def _send(self, team: str) -> None:
-        try:
-            self._senders[team].send_due(partial(self._webhook_of, team))
-        except UnavailableError:
-            pass  # the messages stay due
-        except Exception:
-            _log.exception("cannot send a message; this is a bug in rankwatch")
 
     def _webhook_of(self, team: str) -> Webhook | None:
         """Read for each message, so that none goes to an address that has been replaced."""

@@ -4,14 +4,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import fields
-from typing import get_args
+from typing import Any, get_args
 
 from fastapi import APIRouter, Request
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 
 from rankwatch import __version__
 from rankwatch.server import clock
@@ -30,12 +30,12 @@ _RECENT_US = 3_600_000_000
 _RUNNING = ("healthy", "degraded")
 _JOB = "job_name"  # Prometheus gives every series a `job` label of its own
 
+_TEXT: dict[int | str, dict[str, Any]] = {200: {"content": {"text/plain": {}}}}
+
 router = APIRouter()
 
 
-@router.get(
-    "/metrics", response_class=PlainTextResponse, tags=["server"], responses=documented(404, 422)
-)
+@router.get("/metrics", tags=["server"], responses=_TEXT | documented(404, 422))
 def metrics(request: Request, team: TeamScope) -> Response:
     """The server's own figures and each recent job's health, for Prometheus.
 

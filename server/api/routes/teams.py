@@ -42,7 +42,7 @@ def list_tokens(request: Request) -> schemas.TokenList:
 async def revoke_token(
     request: Request, id: Annotated[str, Path(pattern="^[0-9a-f]{1,64}$")]
 ) -> schemas.Token:
-    """Revoke a token: at once on this server, and within 2 s on its replicas."""
+    """Revoke a token: within 2 s, no worker or replica takes it."""
     stored = await run_in_threadpool(tokens.revoke_token, request.app.state.store.database, id)
     if stored is None:
         raise HTTPException(404, "no token has this id")

@@ -83,8 +83,11 @@ def test_no_request_breaks_the_api(location, tmp_path):
     quick = "--phases fuzzing --max-examples 10 --seed 1"
     effort = f"--phases coverage,fuzzing --max-time {SECONDS}" if SECONDS else quick
     flags = f"{effort} --checks {CHECKS} --suppress-health-check all --generation-database none"
-    with ServerProcess(tmp_path, "--db", location, "--hang-after", "0.5") as server:
+    with ServerProcess(
+        tmp_path, "--db", location, "--hang-after", "0.5", "--token", "s3cret"
+    ) as server:
         report_jobs(server)
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
+        command += ["--header", "Authorization: Bearer s3cret"]
         done = subprocess.run([*command, *flags.split()], cwd=tmp_path)
     assert (done.returncode, "Traceback" in server.log) == (0, False), server.log
