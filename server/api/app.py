@@ -4,7 +4,7 @@ import time
 from typing import Any
 from urllib.parse import urlsplit
 
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, HTTPException
 from starlette.datastructures import MutableHeaders
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -121,9 +121,16 @@ def _build_api(store: Store) -> FastAPI:
     api.state.store = store
     errors.add_handlers(api)
 
-    @api.get("/healthz", tags=["server"], openapi_extra={"security": []})
+    @api.get(
+        "/healthz",
+        tags=["server"],
+        responses=errors.documented(503),
+        openapi_extra={"security": []},
+    )
     async def liveness() -> schemas.Liveness:
         """Says that the server runs. It needs no token, and does not touch the database."""
+        if down := api.state.counters.total().processes_down:
+            raise HTTPException(503, f"{down} of the server's processes stopped; see its log")
         return schemas.Liveness(
             status="ok", service="rankwatch", version=__version__, time_us=clock.now_us()
         )

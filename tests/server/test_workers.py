@@ -187,6 +187,15 @@ supervisor.Supervisor(rows, work).run(lambda: None)
     assert (ran.returncode, b"is frozen; killing it" in ran.stderr) == (0, True)
 
 
+def test_the_server_is_not_well_while_one_of_its_processes_is_down(api):
+    rows = create_rows(2)
+    rows["beat_s"] = time.monotonic()
+    api._app._api.state.counters = SharedCounters(rows, 1)
+    assert api.request("GET", "/healthz").status_code == 200
+    rows["beat_s"][0] -= 11
+    assert api.request("GET", "/healthz").status_code == 503
+
+
 def test_a_replacement_keeps_the_counts_and_not_the_gauges():
     rows = create_rows(3)
     one, other = SharedCounters(rows, 1), SharedCounters(rows, 2)
