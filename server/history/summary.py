@@ -40,14 +40,16 @@ def summarize(reader: Reader, job: Job, *, with_hosts: bool = True) -> AttemptSu
 def _resumed_us(reader: Reader, job: Job, previous: Job) -> int:
     """When a restart made its first step or, in a job without steps, its first call."""
     rollups = RollupQuery(reader, job)
-    start_us = job.first_event_us
-    level = rollups.level_for(start_us, _COARSE_BIN_US)
-    parts = rollups.stored_parts(level, start_us, start_us + _LONGEST_RESTART_US, "marks")
-    steps = [marks.steps for part in parts for marks in part.marks if len(marks.steps)]
-    if steps:
+    level = rollups.level_for(job.first_event_us, _COARSE_BIN_US)
+    window = job.first_event_us, job.first_event_us + _LONGEST_RESTART_US
+    marks = (each for part in rollups.stored_parts(level, *window, "marks") for each in part.marks)
+    if steps := [each.steps for each in marks if len(each.steps)]:
         return min(int((each["at_us"] - each["total_us"]).min()) for each in steps)
-    has_yet_to_step = previous.step and not job.step and job.status != "finished"
-    return min(job.updated_us, start_us + _LONGEST_RESTART_US) if has_yet_to_step else start_us
+    if previous.step and not job.step and job.status != "finished":  # it has yet to step
+        return min(job.updated_us, job.started_us + _LONGEST_RESTART_US)
+    parts = rollups.stored_parts(level, *window, "totals")
+    ranks = (each.ranks for part in parts for each in part.totals if len(each.ranks))
+    return min((int(each["first_us"].min()) for each in ranks), default=job.started_us)
 
 
 def read_summaries(

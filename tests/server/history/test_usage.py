@@ -40,6 +40,12 @@ def attempt(api, start, end, *findings, name="train", **more):
     return plant(api.store, name, *findings, start_us=at(start), end_us=at(end), **more)
 
 
+def roll_up(api, job):
+    """Has the monitor read the attempt's events, and give it up."""
+    for hours_later in (2, 3):
+        api.monitor.tick(job.updated_us + hours_later * HOUR_US)
+
+
 def hours(api, since=None, until=None):
     """Run, and lost by kind, in hours of the whole job."""
     usage = api.get("/api/v1/usage", since_us=since and at(since), until_us=until and at(until))
@@ -79,8 +85,7 @@ def test_a_restart_costs_from_the_failure_to_the_first_step(api):
     attempt(api, 0, 5, death(5, began_us=at(4.9)))
     steps = [event(0, 0, at(5.3 + n / 10), op=Op.STEP, step=n + 1) for n in range(3)]
     job = attempt(api, 5.05, 9, events=[event(0, 1, at(5.1)), *steps], settle=False)
-    api.monitor.tick(job.updated_us + 2 * HOUR_US)
-    api.monitor.tick(job.updated_us + 3 * HOUR_US)
+    roll_up(api, job)
     assert hours(api) == (9, {"restart": 0.3, "dead_rank": 0.1})
     usage = api.get("/api/v1/jobs/train/usage")
     assert [(each["attempt"], each["rank_hours"]) for each in usage["attempts"]] == [
@@ -103,7 +108,8 @@ def test_a_restart_costs_from_the_failure_to_the_first_step(api):
 )
 def test_a_job_without_steps_restarts_at_its_first_call(api, first, start, launch, expected):
     attempt(api, 0, 5, status=first)
-    attempt(api, start, 9, events=[event(0, 1, at(start + 0.1))], launch=launch)
+    calls = [event(rank, 1, at(start + 0.1)) for rank in range(32)]
+    roll_up(api, attempt(api, start, 9, events=calls, launch=launch, settle=False))
     assert hours(api) == expected
 
 
