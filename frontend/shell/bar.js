@@ -32,6 +32,8 @@ export function Bar({ job, locked }) {
       <a class="brand" href=${ROOT}><img src=${urlOf("static/icon.svg")} alt="" /><span class="worded">rankwatch</span></a>
       <a href=${ROOT}>Jobs</a>
       ${job !== null && html`${icon("right")}<span class="crumb clipped">${job}</span>`}
+      <a class="section" href=${urlOf("hosts")}>Hosts</a>
+      <a class="section" href=${urlOf("usage")}>Usage</a>
       <div class="tools">
         ${
           !locked &&
