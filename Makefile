@@ -15,6 +15,7 @@ demo: .venv/.installed
 
 test: .venv/.installed-dev
 	@.ci/install-system-packages chromium g++ iproute2 postgresql
+	@.ci/install-minio
 	@# The tests start a thousand processes, which may be forbidden to cache what they compile.
 	$(BIN)/python -m compileall -q client collectives migrations rankwatch server
 	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/nccl $(ARGS)

@@ -19,6 +19,7 @@ from rankwatch.server.rollups import levels
 from rankwatch.server.store import Job, Reader, Store, UnavailableError
 from rankwatch.server.store.removal import ExpiryCandidate, Remover
 from rankwatch.server.store.schema import PINNED_LEVEL
+from rankwatch.server.store.segments.partitions import Partitions
 from rankwatch.server.store.space import data_bytes, data_limit_bytes, ended_history_bytes, reclaim
 from rankwatch.server.store.summaries import expire_summaries
 from rankwatch.server.worker import BackgroundService
@@ -105,6 +106,10 @@ class RetentionWorker(BackgroundService):
         if store.database.reserve_file is not None:
             store.database.reserve_file.max_bytes = policy.max_bytes
         self._remover = Remover(store.database, counters.incidents)
+        self._partitions = None
+        if not store.database.is_sqlite:
+            keep_us = round(policy.keep_events_days * DAY_US) if policy.keep_events_days else None
+            self._partitions = Partitions(store.database, policy.max_bytes, keep_us)
         self._has_freed = False
         self._has_warned = False
         self._reserve_released_us: int | None = None
@@ -138,8 +143,10 @@ class RetentionWorker(BackgroundService):
         deleted = remover.deleted_jobs()
         for job in deleted:  # first, since a full disk may fail all that follows
             self._purge(job)
-        if deleted and self._is_in_outage() and not self._store.database.is_sqlite:
-            self._reclaim_on_full_postgresql(now_us)
+        if self._is_in_outage() and self._partitions is not None:
+            self._must_reclaim |= self._partitions.make_room()
+            if deleted:
+                self._reclaim_on_full_postgresql(now_us)
         self._reclaim(now_us)
         if policy.keep_jobs_days:
             for job in remover.idle_jobs(now_us - round(policy.keep_jobs_days * DAY_US)):
@@ -148,13 +155,27 @@ class RetentionWorker(BackgroundService):
         if policy.keep_events_days:
             self._expire(now_us, round(policy.keep_events_days * DAY_US))
         if policy.max_bytes:
-            fits = self.shrink(now_us, data_limit_bytes(policy.max_bytes))
+            has_segments = bool(self._partitions or self._store.objects)
+            fits = self.shrink(now_us, data_limit_bytes(policy.max_bytes, has_segments=has_segments))
             if not fits and not self._has_warned:
                 _log.warning("--max-size is too small for the states of the running jobs; raise it")
             self._has_warned = not fits
         expire_summaries(self._store.database, now_us - _KEEP_SUMMARIES_US)
+        if self._partitions is not None:
+            self._maintain(self._partitions, now_us)
         self._reclaim(now_us)
         store_summaries(self._store, _SUMMARIES_A_SWEEP)  # last, since it needs room
+
+    def _maintain(self, partitions: Partitions, now_us: int) -> None:
+        partitions.drop_unused()
+        if self._is_in_outage():
+            return
+        partitions.rotate(now_us)
+        if self._reserve_released_us is None:  # else the disk is nearly full, and a copy needs room
+            for segment in partitions.sparse(now_us):
+                self._repeat(partial(partitions.evacuate, segment))
+                partitions.drop_unused()
+        partitions.drop_unused()
 
     def _purge(self, job: Job) -> None:
         self._must_reclaim = True

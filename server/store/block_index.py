@@ -11,6 +11,7 @@ from rankwatch.server.analysis.rules import kinds_of
 from rankwatch.server.store.errors import JobDeletedError
 from rankwatch.server.store.rows import Block, Job
 from rankwatch.server.store.schema import REACH_BITS, blocks, findings, jobs
+from rankwatch.server.store.segments.loader import BLOCKS, BlockLoader
 
 _ENTRY_FIELDS = ("position", "first_us", "last_us", "first_rank", "last_rank", "events")
 INDEX_ENTRY = np.dtype([(name, "<i8") for name in _ENTRY_FIELDS])  # what the index says of a block
@@ -29,8 +30,7 @@ _OF_JOB = blocks.c.job_id == _number("job")
 _ENTRIES = sa.select(*blocks.c[_ENTRY_FIELDS]).where(_OF_JOB)
 _GREATEST_REACH = sa.select(sa.func.max(blocks.c.reach)).where(_OF_JOB)
 _AFTER = _ENTRIES.where(blocks.c.position > _number("after")).order_by(blocks.c.position)
-_BLOCKS = sa.select(*blocks.c["position", "offset_us", "last_us", "events", "data"])
-_AT = _BLOCKS.where(_OF_JOB, blocks.c.position.in_(sa.bindparam("positions", expanding=True)))
+_AT = BLOCKS.where(_OF_JOB, blocks.c.position.in_(sa.bindparam("positions", expanding=True)))
 
 
 @cache
@@ -57,8 +57,11 @@ def _searches(greatest_reach: int) -> tuple[sa.Executable, sa.Executable]:
 
 
 class BlockIndex:
-    def __init__(self, connection: sa.Connection) -> None:
+    """The methods that return blocks raise ObjectStoreError if their bytes cannot be read."""
+
+    def __init__(self, connection: sa.Connection, loader: BlockLoader) -> None:
         self._connection = connection
+        self._loader = loader
 
     def between(
         self, job_id: int, start_us: int, end_us: int, ranks: range, limit: int
@@ -77,20 +80,22 @@ class BlockIndex:
 
     def take(self, job_id: int, positions: Sequence[int]) -> list[Block]:
         """The blocks at these positions, in order."""
-        found = [
-            Block(*row)
-            for start in range(0, len(positions), _BLOCKS_AT_ONCE)
-            for row in self._connection.execute(
-                _AT, {"job": job_id, "positions": positions[start : start + _BLOCKS_AT_ONCE]}
-            )
-        ]
+        found: list[Block] = []
+        for start in range(0, len(positions), _BLOCKS_AT_ONCE):
+            values = {"job": job_id, "positions": positions[start : start + _BLOCKS_AT_ONCE]}
+            found += self._loader.load(self._connection, job_id, _AT, values)
         return sorted(found, key=lambda block: block.position)
 
-    def page(self, job_id: int, after: int, *conditions: sa.ColumnElement[bool]) -> list[Block]:
-        """The first few blocks after a position that meet the conditions."""
-        query = _BLOCKS.where(blocks.c.job_id == job_id, blocks.c.position > after, *conditions)
-        rows = self._connection.execute(query.order_by(blocks.c.position).limit(PAGE_BLOCKS))
-        return [Block(*row) for row in rows]
+    def page(
+        self, job_id: int, after: int, *conditions: sa.ColumnElement[bool], is_dense: bool = False
+    ) -> list[Block]:
+        """The first few blocks after a position that meet the conditions.
+
+        With `is_dense`, most blocks meet them, so objects are read ahead.
+        """
+        query = BLOCKS.where(blocks.c.job_id == job_id, blocks.c.position > after, *conditions)
+        query = query.order_by(blocks.c.position).limit(PAGE_BLOCKS)
+        return self._loader.load(self._connection, job_id, query, ahead=is_dense)
 
     def page_in_window(
         self, job: Job, after: int, start_us: int, end_us: int, ranks: range
@@ -105,7 +110,8 @@ class BlockIndex:
             before = before.where(blocks.c.job_id == job.id, blocks.c.reach.in_(_EVERY_REACH))
             after = self._connection.scalar(before) or 0
         of_ranks = (blocks.c.first_rank < ranks.stop, blocks.c.last_rank >= ranks.start)
-        return self.page(job.id, after, *in_window, *of_ranks, blocks.c.position <= job.position)
+        conditions = (*in_window, *of_ranks, blocks.c.position <= job.position)
+        return self.page(job.id, after, *conditions, is_dense=2 * len(ranks) > job.world_size)
 
     def before_findings(self, job_id: int, since_us: int) -> list[tuple[int, int]]:
         """For each finding since a time, when the last events before it ended, and it opened."""

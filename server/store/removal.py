@@ -30,12 +30,13 @@ from rankwatch.server.store.schema import (
     streams,
     summaries,
 )
+from rankwatch.server.store.segments.accounting import PLACE_COLUMNS, Place, lock_blocks, release
+from rankwatch.server.store.segments.partitions import erase
 
 _BLOCKS_AT_ONCE = 500
 _ROLLUPS_AT_ONCE = 16
 _REACHES = range(34)  # times have at most 54 bits
 _BULKY = {
-    blocks: _BLOCKS_AT_ONCE,
     rollups: _ROLLUPS_AT_ONCE,
     metadata: 2000,
     resource_samples: 500,
@@ -94,7 +95,7 @@ class Remover:
             blocks.c.first_us > after_us,
             blocks.c.position + 0 <= position,  # the sum keeps SQLite on the index by time
         )
-        return self._remove_some(job, blocks, expired, loss)
+        return self._remove_blocks(job, expired, loss)
 
     def expire_history(self, job: Job) -> bool:
         """Remove some closed findings and samples of held objects, but not the latest."""
@@ -163,15 +164,45 @@ class Remover:
 
     def purge(self, job: Job) -> bool:
         """Remove some of a deleted attempt's rows. Returns whether more are left."""
+        if self._remove_blocks(job, (), erases=True):
+            return True
         if any(self._remove_some(job, table, ()) for table in _BULKY):
             return True
         with self._changing(job) as connection:
+            lock_blocks(connection, job.id)  # before the job's row, as everywhere
             connection.execute(sa.select(jobs.c.id).where(jobs.c.id == job.id).with_for_update())
+            _delete_blocks(connection, job, (), erases=True)  # any that came meanwhile
             for table in reversed(TABLES.sorted_tables):
                 if "job_id" in table.c:
                     connection.execute(table.delete().where(table.c.job_id == job.id))
             connection.execute(jobs.delete().where(jobs.c.id == job.id))
         return False
+
+    def _remove_blocks(
+        self,
+        job: Job,
+        conditions: Sequence[sa.ColumnElement[bool]],
+        loss: Reason | None = None,
+        *,
+        erases: bool = False,
+    ) -> bool:
+        limit = self._rows_at_once(_BLOCKS_AT_ONCE)
+        query = sa.select(blocks.c.position).where(blocks.c.job_id == job.id, *conditions)
+        with self._database.reading() as connection:
+            positions = connection.scalars(query.limit(limit)).all()
+        if not positions:
+            return False
+        with self._database.deleting() as connection:
+            lost = _delete_blocks(connection, job, [blocks.c.position.in_(positions)], erases=erases)
+            if loss is not None and lost:
+                write_incident(connection, job.id, loss, Incident(lost, ""))
+        if loss is not None:
+            self._log.add(None, loss, lost)
+        return len(positions) == limit
+
+    def _rows_at_once(self, usual: int) -> int:
+        is_in_outage = self._database.availability.outage is not None
+        return min(usual, _ROWS_ON_A_FULL_DISK) if is_in_outage else usual
 
     def _remove_some(
         self,
@@ -182,9 +213,7 @@ class Remover:
     ) -> bool:
         key = [column for column in table.primary_key if column.name != "job_id"]
         own = table.c.job_id == job.id
-        limit = _BULKY[table]
-        if self._database.availability.outage is not None:
-            limit = min(limit, _ROWS_ON_A_FULL_DISK)
+        limit = self._rows_at_once(_BULKY[table])
         with self._database.reading() as connection:  # most looks find nothing, and need no lock
             found = connection.execute(sa.select(*key).where(own, *conditions).limit(limit))
             rows = [{f"key_{name}": value for name, value in r._asdict().items()} for r in found]
@@ -198,8 +227,7 @@ class Remover:
             else:
                 (column,) = key
                 among = column.in_([row[f"key_{column.name}"] for row in rows])
-                weight = blocks.c.events if table is blocks else sa.literal_column("1")
-                lost = sum(connection.scalars(table.delete().where(own, among).returning(weight)))
+                lost = connection.execute(table.delete().where(own, among)).rowcount
                 if lost:
                     write_incident(connection, job.id, loss, Incident(lost, ""))
         if loss is not None:
@@ -211,3 +239,24 @@ class Remover:
         with self._database.deleting() as connection:
             lock_name(connection, job.name)
             yield connection
+
+
+def _delete_blocks(
+    connection: sa.Connection,
+    job: Job,
+    conditions: Sequence[sa.ColumnElement[bool]],
+    *,
+    erases: bool,
+) -> int:
+    """Delete blocks from the index, and return their number of events.
+
+    Bytes in a segment go with the whole segment. With `erases`, those in partitions go now.
+    """
+    lock_blocks(connection, job.id)
+    delete = blocks.delete().where(blocks.c.job_id == job.id, *conditions)
+    rows = connection.execute(delete.returning(*blocks.c["position", "events"], *PLACE_COLUMNS)).all()
+    if erases:
+        in_partitions = (row for row in rows if row.segment and row.segment_start is None)
+        erase(connection, job.id, ((row.segment, row.position) for row in in_partitions))
+    release(connection, (Place(*row[2:]) for row in rows))
+    return sum(row.events for row in rows)

@@ -12,6 +12,7 @@ from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import Metadata
 from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server.analysis.findings import Record, Status
+from rankwatch.server.store.segments.placement import UploadedObject
 
 SomeMetadata = TypeVar("SomeMetadata", bound=Metadata, covariant=True)
 
@@ -131,6 +132,7 @@ class ValidBatch:
     first_event_us: int
     first_start_us: int | None  # of the processes in its metadata, as is the next
     first_exit_us: int | None
+    upload: UploadedObject | None = None  # holds its blocks, if they went to an object first
     team: str = NO_TEAM  # that of the token it came with
 
 

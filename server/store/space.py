@@ -4,7 +4,9 @@ import sqlalchemy as sa
 
 from rankwatch.server.store.database import Database, translating_errors
 from rankwatch.server.store.reserve import log_bytes_for, margin_bytes_for
-from rankwatch.server.store.schema import TABLES, blocks, jobs, reserve
+from rankwatch.server.store.schema import TABLES, blocks, jobs, reserve, segments
+from rankwatch.server.store.segments.accounting import OBJECT, PARTITION_ROW_BYTES, waste_limit_bytes
+from rankwatch.server.store.segments.partitions import open_partition_name
 
 _SAMPLED_BYTES = 8 << 20
 # Beside its data, a PostgreSQL row takes a header, its small columns and its index entries, and
@@ -16,11 +18,20 @@ _SQLITE_PAGES_AT_ONCE = 1000
 _SQLITE_PAGES_IN_MARGIN = 64  # moving a page changes others too
 _LOGS_OF_OVERHEAD = 3  # the log, the reserve for its checkpoint, and what arrives between sweeps
 _DATA_TABLES = [table for table in TABLES.sorted_tables if table is not reserve]
+_OBJECT_BYTES = sa.select(sa.func.sum(segments.c.size_bytes - segments.c.dead_bytes)).where(
+    segments.c.state == OBJECT
+)
+_SEGMENT_BYTES = (  # of one block
+    f"CASE WHEN segment_start IS NULL THEN (size_bytes + {PARTITION_ROW_BYTES}) * {_SLACK} "
+    "ELSE size_bytes END"
+)
 
 
-def data_limit_bytes(max_bytes: int) -> int:
-    """How much data a database may hold, so that all its files stay within `max_bytes`."""
+def data_limit_bytes(max_bytes: int, *, has_segments: bool = False) -> int:
+    """How much data may be held, so that all files and objects stay within `max_bytes`."""
     overhead_bytes = _LOGS_OF_OVERHEAD * log_bytes_for(max_bytes) + margin_bytes_for(max_bytes)
+    if has_segments:
+        overhead_bytes += 2 * waste_limit_bytes(max_bytes)
     return max(max_bytes - overhead_bytes, max_bytes // 2)
 
 
@@ -31,11 +42,11 @@ def used_bytes(database: Database) -> int:
 
 
 def data_bytes(database: Database) -> int:
-    """The data's size, without freed room. For PostgreSQL it is estimated from a sample."""
+    """The data's size, with objects and without freed room. For PostgreSQL it is an estimate."""
     with database.reading() as connection:
         if database.is_sqlite:
             pages, free, page_bytes = _sqlite_pages(connection)
-            return (pages - free) * page_bytes
+            return (pages - free) * page_bytes + int(connection.scalar(_OBJECT_BYTES) or 0)
         return _postgresql_bytes(connection)
 
 
@@ -62,7 +73,8 @@ def reclaim(database: Database, max_bytes: int | None = None) -> bool:
     """
     is_in_outage = database.availability.outage is not None
     if not database.is_sqlite:
-        names = ", ".join(table.name for table in TABLES.sorted_tables)
+        with database.reading() as connection:  # only the open partition takes new rows
+            names = ", ".join([*TABLES.tables, open_partition_name(connection)])
         connection = database.connect_apart()
         with translating_errors(), connection:
             connection.exec_driver_sql(f"VACUUM (SKIP_LOCKED) {names}")
@@ -107,7 +119,9 @@ def _estimate(table: sa.Table, heap_bytes: int, file_bytes: int) -> str:
     share = min(1, _SAMPLED_BYTES / heap_bytes)
     terms = [f"coalesce(pg_column_size({column.name}), 0)" for column in _large_columns(table)]
     sampled = f"coalesce(sum({' + '.join([*terms, str(_ROW_BYTES)])}), 0)"
+    total = f"least({file_bytes}, {sampled} * {_SLACK / share:.9f})"
+    if table is blocks:
+        total += f" + coalesce(sum({_SEGMENT_BYTES}), 0) / {share:.12f}"
     return (
-        f"(SELECT least({file_bytes}, {sampled} * {_SLACK / share:.9f}) FROM {table.name} "
-        f"TABLESAMPLE SYSTEM ({100 * share:.9f}) REPEATABLE (1))"
+        f"(SELECT {total} FROM {table.name} TABLESAMPLE SYSTEM ({100 * share:.9f}) REPEATABLE (1))"
     )
