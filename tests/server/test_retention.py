@@ -43,7 +43,10 @@ def rows_by_table(store):
     with store.database.reading() as connection:
         count = sa.select(sa.func.count())
         tables = [t for t in TABLES.sorted_tables if t.name not in ("deleted_attempts", "reserve")]
-        return {t.name: connection.scalar(count.select_from(t)) for t in tables}
+        rows = {t.name: connection.scalar(count.select_from(t)) for t in tables}
+        if not store.database.is_sqlite:
+            rows["segments"] -= 1  # the open partition
+        return rows
 
 
 def noise(run, first_s, seconds):
@@ -126,7 +129,10 @@ def test_two_servers_hold_the_size_and_the_room_is_used_again(each_api, location
             list(pool.map(lambda each: sweep(each, clock.now_us(), max_bytes=max_bytes), stores))
             assert data_bytes - 300_000 < space.data_bytes(store.database) <= data_bytes
             with store.database.reading() as connection:
-                size = "SELECT pg_total_relation_size('blocks')"
+                size = (
+                    "SELECT sum(pg_total_relation_size(oid)) FROM pg_class "
+                    "WHERE relkind = 'r' AND relname ~ '^block(s|_data_.*)$'"
+                )
                 if store.database.is_sqlite:
                     size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
                 file_bytes.append(connection.exec_driver_sql(size).scalar())

@@ -16,7 +16,7 @@ from rankwatch.server.store.segments import accounting
 from rankwatch.server.store.segments.accounting import OPEN_PARTITION, PARTITION, partition_name
 
 _PARTS = 128  # of the size limit, and of the time for which events are kept
-_SIZES_BYTES = (1 << 20, 4 << 30)
+_SIZES_BYTES = (256 << 10, 4 << 30)
 _AGES_US = (60_000_000, 86_400_000_000)
 _DRAINED_BYTES = 64 << 20  # an open partition is closed once so much of it is dead, and half
 _AT_ONCE = 64

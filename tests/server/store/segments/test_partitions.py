@@ -20,7 +20,9 @@ def rotate(store, days=1):
 
 
 def expire_before(run, at_s):
-    sweep(run.api.store, run.origin_us + DAY_US + at_s * SECOND_US, keep_events_days=1)
+    now_us = clock.now_us()
+    age_us = now_us - run.origin_us - at_s * SECOND_US
+    sweep(run.api.store, now_us, keep_events_days=age_us / DAY_US)
 
 
 def test_expired_events_go_with_their_partition_and_pinned_ones_stay(postgres_api):
@@ -77,6 +79,7 @@ def test_a_reader_finds_blocks_that_moved_after_its_snapshot(postgres_api):
     with store.reading() as reader:
         job = reader.job(run.name)
         expire_before(run, 100)
+        sweep(store, clock.now_us() + QUIET_US)
         assert "block_data_1" not in partitions(store)
         assert [block.data for block in reader.blocks(job.id)] == kept
 
@@ -89,7 +92,8 @@ def test_a_partition_that_a_late_transaction_writes_to_is_not_dropped(postgres_a
 
     def place_then_expire(*arguments):
         rows = place_blocks(*arguments)
-        expire_before(run, 100)  # closes the partition, in which no block is visible now
+        rotate(store)
+        expire_before(run, 100)  # after which no block of the closed partition is visible
         return rows
 
     with monkeypatch.context() as patch:
