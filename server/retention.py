@@ -156,7 +156,9 @@ class RetentionWorker(BackgroundService):
             self._expire(now_us, round(policy.keep_events_days * DAY_US))
         if policy.max_bytes:
             has_segments = bool(self._partitions or self._store.objects)
-            fits = self.shrink(now_us, data_limit_bytes(policy.max_bytes, has_segments=has_segments))
+            fits = self.shrink(
+                now_us, data_limit_bytes(policy.max_bytes, has_segments=has_segments)
+            )
             if not fits and not self._has_warned:
                 _log.warning("--max-size is too small for the states of the running jobs; raise it")
             self._has_warned = not fits

@@ -61,7 +61,9 @@ class UploadQueue(Generic[Item]):
         held = {id(item) for own in started for item, _ in own}
         return [item for item in items if id(item) not in held]
 
-    def take_due(self, *, every: bool = False) -> Iterator[tuple[list[Item], UploadedObject | None]]:
+    def take_due(
+        self, *, every: bool = False
+    ) -> Iterator[tuple[list[Item], UploadedObject | None]]:
         """The batches that wait no longer, by upload, with their object if it was written."""
         for upload in list(self._uploads):
             is_late = time.monotonic() - upload.began_s >= UPLOAD_WAIT_S

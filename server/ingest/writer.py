@@ -12,10 +12,12 @@ from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server.analysis import Limits
 from rankwatch.server.ingest.handover import Handover
+from rankwatch.server.ingest.uploads import Uploadable, UploadQueue
 from rankwatch.server.ingest.validate import UnpackedBatch, check_together, unpack
 from rankwatch.server.metrics import Counters
 from rankwatch.server.monitor.event_reader import EventCache
 from rankwatch.server.store import Store, UnavailableError, ValidBatch, WriteResult
+from rankwatch.server.store.segments.placement import UploadedObject
 
 _LONE_BATCHES_A_WAIT = 32
 _GATHER_S = 0.1  # under load, from one transaction's start to the next
@@ -37,6 +39,7 @@ class PendingBatch:
     reply: Any  # whatever the caller needs to answer the request
     team: str = NO_TEAM
     world_size: int = 0
+    upload: UploadedObject | None = None
     outcome: WriteResult | Exception | None = None
 
 
@@ -61,6 +64,7 @@ class BatchWriter:
         self._answer = answer
         self._queue: deque[PendingBatch] = deque()
         self._has_work = threading.Event()
+        self._uploads = UploadQueue(store.objects, _uploadable, self._has_work.set)
         self._closing = False
         self._upkeep_due_s = 0.0
         self._thread = threading.Thread(target=self._run, name="rankwatch-ingest", daemon=True)
@@ -81,19 +85,29 @@ class BatchWriter:
         while not self._closing:
             self._upkeep()
             self._has_work.clear()
+            self._store_uploaded()
             if not self._queue:
                 if not self._closing:
-                    self._has_work.wait(_UPKEEP_S)
+                    self._has_work.wait(self._uploads.wait_s(_UPKEEP_S))
                 continue
             began_s, waiting = time.monotonic(), len(self._queue)
             queued, batches = self._unpack_some()
-            self._store_or_halve(batches)
-            self._answer(queued)
+            self._store_or_halve(self._uploads.hold(batches))
+            if answered := [pending for pending in queued if pending.outcome is not None]:
+                self._answer(answered)
             # Waiting for more pays when many hosts report, and would only slow a lone sender.
             lone_batches = lone_batches + 1 if len(queued) == 1 else 0
             if len(queued) >= waiting and lone_batches % _LONE_BATCHES_A_WAIT == 0:
                 time.sleep(max(0.0, began_s + _GATHER_S - time.monotonic()))
+        self._store_uploaded()
         self._upkeep()
+
+    def _store_uploaded(self) -> None:
+        for batches, upload in self._uploads.take_due(every=self._closing):
+            for pending, _ in batches:
+                pending.upload = upload
+            self._store_or_halve(batches)
+            self._answer([pending for pending, _ in batches])
 
     def _upkeep(self) -> None:
         """Save the incidents, and find out whether an outage is over."""
@@ -163,6 +177,8 @@ class BatchWriter:
             checked += zip(queued, valid, strict=True)
         if not checked:
             return
+        for pending, each in checked:
+            each.upload = pending.upload
         with self._cache.filling:
             received = [(each, pending.received_us) for pending, each in checked]
             outcomes = self._store.ingest(received, handover.take_results)
@@ -174,6 +190,13 @@ class BatchWriter:
                     self._counters.events += outcome.new_events
                     self._counters.repeated_blocks += len(stored.blocks) - outcome.new_blocks
             handover.fill_cache()
+
+
+def _uploadable(item: tuple[PendingBatch, UnpackedBatch]) -> Uploadable:
+    pending, batch = item
+    origin = batch.heading.origin
+    blocks = [block[:2] for block in batch.blocks]
+    return Uploadable((pending.team, origin.job, origin.launch), origin.stream, blocks)
 
 
 def _fail(queued: list[PendingBatch], error: Exception) -> None:

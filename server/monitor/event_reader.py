@@ -4,15 +4,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.summary import Summary
-from rankwatch.server.store import Block, Store, decode_events
+from rankwatch.server.store import Block, ObjectStoreError, Store, decode_events
 
 _SLICE_EVENTS = 100_000  # so that the work stays in the processor's cache
 _ROUND_S = 0.2  # a backlog must not hold up this job's verdict, or other jobs'
+_PATIENCE_S = 0.1  # with the object store; a slower read goes on, for the next round
 _MAX_CACHE_BYTES = 160 << 20
 _CACHE_ENTRY_BYTES = 1024
 
@@ -83,6 +84,7 @@ class EventReader:
     store: Store
     cache: EventCache
     job_id: int
+    blocked_at: set[int] = field(default_factory=set)  # what follows these could not be read
 
     def feed(self, consumers: Sequence[Consumer], target: int) -> None:
         """Advance the consumers towards a position, in their order, until the time is up.
@@ -98,6 +100,8 @@ class EventReader:
                 after = leader.position
                 until = min([target, *(c.position for c in consumers if c.position > after)])
                 position, events = self._next_slice(after, until)
+                if position == after:
+                    break
                 for consumer in consumers:
                     if consumer.position == after:
                         if events is not None:
@@ -116,17 +120,27 @@ class EventReader:
             if len(events):
                 parts.append(events)
                 count += len(events)
+            if after in self.blocked_at:
+                break
         return after, Events.join(parts) if parts else None
 
     def read(self, after: int, until: int) -> tuple[int, Events]:
-        """The next slice of events from the store, and the position at which it ends."""
+        """The next slice of events from the store, and the position at which it ends.
+
+        While the object store does not deliver, that is `after`.
+        """
         blocks: list[Block] = []
         count = 0
-        with self.store.reading() as reader:
-            for block in reader.blocks(self.job_id, after, until=until):
-                blocks.append(block)
-                count += block.events
-                if count >= _SLICE_EVENTS:
-                    until = block.position
-                    break
+        self.blocked_at.discard(after)
+        try:
+            with self.store.reading(_PATIENCE_S) as reader:
+                for block in reader.blocks(self.job_id, after, until=until):
+                    blocks.append(block)
+                    count += block.events
+                    if count >= _SLICE_EVENTS:
+                        until = block.position
+                        break
+        except ObjectStoreError:
+            until = blocks[-1].position if blocks else after
+            self.blocked_at.add(until)
         return until, decode_events(blocks)

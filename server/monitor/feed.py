@@ -12,6 +12,8 @@ from rankwatch.server.monitor.event_reader import Consumer, EventReader
 from rankwatch.server.rollups.writer import RollupWriter
 from rankwatch.server.store import Job, SupersededError, UnavailableError
 
+_LONGEST_BLOCKED_US = 2_000_000
+
 _log = logging.getLogger("rankwatch")
 
 
@@ -25,6 +27,7 @@ class Feed(ABC):
         self._state = state
         self._rollups: RollupWriter | None = None  # None once they have failed
         self._rollups_position = 0
+        self._blocked_since: tuple[int, int] | None = None  # a position and a time
         with self._containing_rollup_errors():
             self._rollups = RollupWriter(events.store, job, counters.incidents)
             self._rollups_position = self._rollups.position
@@ -41,6 +44,22 @@ class Feed(ABC):
             skipped = reader.count_events(self._job.id, self.position, position)
         self._counters.incidents.add(self._job.id, "comparison_skipped", skipped)
         self.position = position
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether the analysis waits for the object store."""
+        return self.position in self._events.blocked_at
+
+    def skip_if_blocked(self, target: int, now_us: int) -> None:
+        """Leave out the events in objects if they do not come: without events, proofs must wait."""
+        if not self.is_blocked:
+            self._blocked_since = None
+        elif self._blocked_since is None or self._blocked_since[0] != self.position:
+            self._blocked_since = self.position, now_us
+        elif abs(now_us - self._blocked_since[1]) >= _LONGEST_BLOCKED_US:
+            with self._events.store.reading() as reader:
+                last = reader.block_index.last_in_object(self._job.id, self.position, target)
+            self.skip_to(last or target)
 
     def is_caught_up(self, target: int) -> bool:
         return self.position >= target and (not self._rollups or self._rollups_position >= target)

@@ -97,6 +97,7 @@ class JobMonitor:
                 self._news_us = now_us
                 job = self._read_news(job, now_us)
         self._feed.advance(self._position, self._read_us, is_urgent=self._is_behind)
+        self._feed.skip_if_blocked(self._position, now_us)
         self._owes_verdict = (
             self._feed.position < self._position and now_us - self._read_us < _LONGEST_FEED_US
         )

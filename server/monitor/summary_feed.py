@@ -55,7 +55,7 @@ class SummaryFeed(Feed):
                 if summary is not None:
                     self._state.observe_summary(summary, self.position, now_us)
                     self._is_waiting = True
-            if time.monotonic() > deadline_s:
+            if time.monotonic() > deadline_s or self.is_blocked:
                 break
         if is_replay:
             self._settle(NEVER, is_replay=True)

@@ -113,6 +113,15 @@ class BlockIndex:
         conditions = (*in_window, *of_ranks, blocks.c.position <= job.position)
         return self.page(job.id, after, *conditions, is_dense=2 * len(ranks) > job.world_size)
 
+    def last_in_object(self, job_id: int, after: int, until: int) -> int | None:
+        """The position of the last block between two that is in an object."""
+        query = sa.select(sa.func.max(blocks.c.position)).where(
+            blocks.c.job_id == job_id,
+            blocks.c.position.between(after + 1, until),
+            blocks.c.segment_start.is_not(None),
+        )
+        return self._connection.scalar(query)
+
     def before_findings(self, job_id: int, since_us: int) -> list[tuple[int, int]]:
         """For each finding since a time, when the last events before it ended, and it opened."""
         quiet_us = sa.select(sa.func.max(blocks.c.last_us)).where(

@@ -18,6 +18,7 @@ from rankwatch.server.store.bulk import insert_rows, upsert_rows
 from rankwatch.server.store.errors import ConflictError
 from rankwatch.server.store.rows import Job, SentBlock, ValidBatch, WriteResult
 from rankwatch.server.store.schema import REACH_BITS, arrivals, blocks, jobs, metadata, streams
+from rankwatch.server.store.segments.placement import UploadedObject, place_blocks
 
 _CLOCK_SLACK_US = 60_000_000
 # Built once: building a statement costs more than running it.
@@ -112,6 +113,7 @@ class AttemptWriter:
         self._changed: dict[str, StreamRow] = {}
         self._metadata: dict[tuple[str, str], tuple[Any, ...]] = {}
         self._blocks: dict[tuple[str, int], tuple[Any, ...]] = {}
+        self._uploads: dict[str, UploadedObject] = {}  # by stream
 
     @property
     def arrival(self) -> Arrival:
@@ -144,6 +146,8 @@ class AttemptWriter:
         self._update_stream(row, batch, is_new=previous is None)
         self._add_metadata(batch)
         self._add_blocks(row, fresh, after)
+        if batch.upload is not None:
+            self._uploads[origin.stream] = batch.upload
 
         first_event_us = batch.first_event_us + row.offset_us
         start_us = (batch.first_start_us or clock.taken_us) + row.offset_us
@@ -237,7 +241,9 @@ def flush_together(connection: sa.Connection, writers: Iterable[AttemptWriter]) 
     changed = [writer for writer in writers if writer._changed]
     stream_rows = [_values_of(row) for each in changed for row in each._changed.values()]
     upsert_rows(connection, streams, stream_rows)
-    insert_rows(connection, blocks, [row for each in changed for row in each._blocks.values()])
+    block_rows = [row for each in changed for row in each._blocks.values()]
+    uploads = {key: upload for each in changed for key, upload in each._uploads.items()}
+    insert_rows(connection, blocks, place_blocks(connection, block_rows, uploads))
     # Hosts share some of these rows, so they are locked late, and in one order.
     entries = sorted(row for each in changed for row in each._metadata.values())
     upsert_rows(

@@ -33,6 +33,7 @@ from rankwatch.server.store.schema import (
     rollup_progress,
     streams,
 )
+from rankwatch.server.store.segments.loader import BlockLoader
 from rankwatch.server.store.summaries import SummaryReader
 
 SomeMetadata = TypeVar("SomeMetadata", bound=Metadata)
@@ -47,13 +48,15 @@ _METADATA = sa.select(
 
 
 class Reader:
-    def __init__(self, connection: sa.Connection, freshness: Freshness) -> None:
+    def __init__(
+        self, connection: sa.Connection, freshness: Freshness, loader: BlockLoader
+    ) -> None:
         self._connection = connection
         self.freshness = freshness
         self.jobs = JobReader(connection, freshness)
         self.rollups = RollupReader(connection)
         self.summaries = SummaryReader(connection)
-        self.block_index = BlockIndex(connection)
+        self.block_index = BlockIndex(connection, loader)
 
     def unsettled_jobs(self) -> list[Job]:
         return self._jobs(sa.select(jobs).where(jobs.c.settled == sa.false()).order_by(jobs.c.id))
@@ -130,7 +133,7 @@ class Reader:
         if rank is not None:
             wanted += blocks.c.first_rank <= rank, blocks.c.last_rank >= rank
         while True:
-            page = self.block_index.page(job_id, after, *wanted)
+            page = self.block_index.page(job_id, after, *wanted, is_dense=rank is None)
             yield from page
             if len(page) < PAGE_BLOCKS:
                 return

@@ -193,7 +193,9 @@ class Remover:
         if not positions:
             return False
         with self._database.deleting() as connection:
-            lost = _delete_blocks(connection, job, [blocks.c.position.in_(positions)], erases=erases)
+            lost = _delete_blocks(
+                connection, job, [blocks.c.position.in_(positions)], erases=erases
+            )
             if loss is not None and lost:
                 write_incident(connection, job.id, loss, Incident(lost, ""))
         if loss is not None:
@@ -254,7 +256,9 @@ def _delete_blocks(
     """
     lock_blocks(connection, job.id)
     delete = blocks.delete().where(blocks.c.job_id == job.id, *conditions)
-    rows = connection.execute(delete.returning(*blocks.c["position", "events"], *PLACE_COLUMNS)).all()
+    rows = connection.execute(
+        delete.returning(*blocks.c["position", "events"], *PLACE_COLUMNS)
+    ).all()
     if erases:
         in_partitions = (row for row in rows if row.segment and row.segment_start is None)
         erase(connection, job.id, ((row.segment, row.position) for row in in_partitions))

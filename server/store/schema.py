@@ -10,6 +10,7 @@ TABLES = sa.MetaData()
 REACH_BITS = 21
 PINNED_LEVEL = -1  # in `expiries`: the events around findings
 DELETED_NAME = ""  # of an attempt that is deleted, while its rows are being removed
+_IN_SEGMENT = sa.text("segment IS NOT NULL")
 
 # One row an attempt.
 jobs = sa.Table(
@@ -93,8 +94,15 @@ blocks = sa.Table(
     sa.Column("first_rank", sa.Integer, nullable=False),
     sa.Column("last_rank", sa.Integer, nullable=False),
     sa.Column("events", sa.Integer, nullable=False),
-    sa.Column("data", sa.LargeBinary, nullable=False),  # as sent
+    sa.Column("data", sa.LargeBinary, nullable=False),  # as sent; empty if it is in a segment
+    # segments/placement.py fills in these three, which must stay the last.
+    sa.Column("segment", sa.BigInteger),
+    sa.Column("segment_start", sa.Integer),  # in an object; null in a partition
+    sa.Column("size_bytes", sa.Integer),
     sa.UniqueConstraint("job_id", "stream", "number", name="blocks_by_number"),
+    sa.Index(
+        "blocks_by_segment", "segment", sqlite_where=_IN_SEGMENT, postgresql_where=_IN_SEGMENT
+    ),
     # It holds all that a search by time and rank reads.
     sa.Index(
         "blocks_by_time",
@@ -130,6 +138,31 @@ range_summaries = sa.Table(
     sa.Column("after_position", sa.BigInteger, nullable=False),
     sa.Column("saved_us", sa.BigInteger, nullable=False),
     sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+# One row an object, or a partition of `block_data (segment, job_id, position, data)`. Only
+# PostgreSQL has that table. segments/accounting.py lists the states.
+segments = sa.Table(
+    "segments",
+    TABLES,
+    sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("key", sa.Text),  # of an object, after the prefix
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),  # of a partition, when it was closed
+    sa.Column("dead_bytes", sa.BigInteger, nullable=False),  # that no block refers to
+    sa.Column("changed_us", sa.BigInteger, nullable=False),  # when it last lost a block
+    sa.Column("opened_us", sa.BigInteger),  # of a partition
+    sa.Index("segments_by_state", "state", "dead_bytes"),
+    sqlite_autoincrement=True,
+)
+
+# One row an attempt: its blocks up to `position` are in objects.
+move_progress = sa.Table(
+    "move_progress",
+    TABLES,
+    sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True),
+    sa.Column("position", sa.BigInteger, nullable=False),
+    sa.Column("leased_until_us", sa.BigInteger, nullable=False),  # a server moves them until then
 )
 
 findings = sa.Table(

@@ -5,7 +5,11 @@ import sqlalchemy as sa
 from rankwatch.server.store.database import Database, translating_errors
 from rankwatch.server.store.reserve import log_bytes_for, margin_bytes_for
 from rankwatch.server.store.schema import TABLES, blocks, jobs, reserve, segments
-from rankwatch.server.store.segments.accounting import OBJECT, PARTITION_ROW_BYTES, waste_limit_bytes
+from rankwatch.server.store.segments.accounting import (
+    OBJECT,
+    PARTITION_ROW_BYTES,
+    waste_limit_bytes,
+)
 from rankwatch.server.store.segments.partitions import open_partition_name
 
 _SAMPLED_BYTES = 8 << 20

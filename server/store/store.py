@@ -27,6 +27,8 @@ from rankwatch.server.store.jobs import Freshness
 from rankwatch.server.store.range_summaries import SummaryOf, delete_summaries, write_summaries
 from rankwatch.server.store.reader import Reader
 from rankwatch.server.store.rows import Job, Steps, ValidBatch, WriteResult
+from rankwatch.server.store.segments.loader import PATIENCE_S, BlockLoader
+from rankwatch.server.store.segments.objects import ObjectStore
 from rankwatch.server.store.upgrade import upgrade
 from rankwatch.server.store.verdicts import write_verdict
 from rankwatch.server.store.webhook_outbox import BodyOf, add_messages
@@ -37,6 +39,7 @@ class Store:
 
     def __init__(self, database: Database) -> None:
         self.database = database
+        self.objects: ObjectStore | None = None  # set by --blocks
         self.outbox_body: BodyOf | None = None  # if set, each saved transition queues messages
         self.has_own_webhook = False  # whether one goes to the server's, besides the team's
 
@@ -57,12 +60,18 @@ class Store:
         return cls(database)
 
     def close(self) -> None:
+        if self.objects is not None:
+            self.objects.close()
         self.database.close()
 
     @contextmanager
-    def reading(self) -> Iterator[Reader]:
+    def reading(self, patience_s: float = PATIENCE_S) -> Iterator[Reader]:
+        """A reader that waits for the object store for `patience_s` in all."""
         with self.database.reading() as connection:
-            yield Reader(connection, self.freshness())
+            yield Reader(connection, self.freshness(), self.block_loader(patience_s))
+
+    def block_loader(self, patience_s: float = PATIENCE_S) -> BlockLoader:
+        return BlockLoader(self.database, self.objects, patience_s)
 
     def freshness(self) -> Freshness:
         outage = self.database.availability.outage

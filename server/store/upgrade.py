@@ -41,7 +41,7 @@ def upgrade(database: Database) -> None:
 def _refuse_foreign(database: Database, connection: sa.Connection) -> None:
     tables = set(sa.inspect(connection).get_table_names()) - {VERSION_TABLE}
     if not database.is_sqlite:  # a PostgreSQL database may be shared, if no names collide
-        tables &= set(TABLES.tables)
+        tables &= {*TABLES.tables, "block_data"}
     if tables:
         raise OpenError(
             f"{database.name} belongs to another program (it has a table {min(tables)!r}); "

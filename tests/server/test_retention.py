@@ -234,7 +234,8 @@ def test_a_deleted_job_is_gone_at_once_and_leaves_no_row(each_api, monkeypatch):
 
     refusal = api.request("DELETE", path)
     assert (refusal.status_code, "attempt 2" in refusal.json()["detail"]) == (409, True)
-    assert api.request("DELETE", path, attempt=1).json() == {"job": run.name, "attempts": [1]}
+    deletion = api.request("DELETE", path, attempt=1).json()
+    assert deletion == {"job": run.name, "team": None, "attempts": [1]}
     assert api.request("GET", f"{path}/health", attempt=1).status_code == 404
     assert [job["attempt"] for job in api.get("/api/v1/jobs")["jobs"]] == [2]
     settle(run)

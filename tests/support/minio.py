@@ -127,5 +127,7 @@ class TestBucket:
         self.client.create_bucket(Bucket=self.name)
 
     def sizes(self, prefix: str = "") -> dict[str, int]:
-        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
+        pages = self.client.get_paginator("list_objects_v2").paginate(
+            Bucket=self.name, Prefix=prefix
+        )
         return {each["Key"]: each["Size"] for page in pages for each in page.get("Contents", ())}

@@ -23,8 +23,8 @@ class Bucket:
 
     def __init__(self, name: str, prefix: str) -> None:
         self.url = f"s3://{name}/{prefix}".removesuffix("/")
-        self._name = name
-        self._prefix = f"{prefix}/" if prefix else ""
+        self.name, self.prefix = name, prefix
+        self._folder = f"{prefix}/" if prefix else ""
         try:
             import boto3
             from botocore import exceptions
@@ -40,23 +40,23 @@ class Bucket:
 
     def put(self, key: str, data: bytes) -> None:
         with self._translating_errors(key):
-            self._writes.put_object(Bucket=self._name, Key=self._prefix + key, Body=data)
+            self._writes.put_object(Bucket=self.name, Key=self._folder + key, Body=data)
 
     def get(self, key: str, start: int, end: int) -> bytes:
         """The bytes from `start` to before `end`, or to the object's end."""
         with self._translating_errors(key):
             answer = self._reads.get_object(
-                Bucket=self._name, Key=self._prefix + key, Range=f"bytes={start}-{end - 1}"
+                Bucket=self.name, Key=self._folder + key, Range=f"bytes={start}-{end - 1}"
             )
             return bytes(answer["Body"].read())
 
     def delete(self, key: str) -> None:
         with suppress(ObjectMissingError), self._translating_errors(key):
-            self._writes.delete_object(Bucket=self._name, Key=self._prefix + key)
+            self._writes.delete_object(Bucket=self.name, Key=self._folder + key)
 
     def ping(self) -> None:
         with self._translating_errors(""):
-            self._reads.head_bucket(Bucket=self._name)
+            self._reads.head_bucket(Bucket=self.name)
 
     def close(self) -> None:
         self._reads.close()

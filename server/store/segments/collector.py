@@ -23,7 +23,9 @@ def collect(database: Database, objects: ObjectStore, now_us: int, *, orphans: b
     state, age_us = segments.c.state, now_us - segments.c.changed_us
     # The sizes are compared too, since PostgreSQL checks only the row again after waiting for it.
     is_dead = (segments.c.dead_bytes > 0) & (segments.c.dead_bytes >= segments.c.size_bytes)
-    is_due = ((state == OBJECT) & is_dead & IS_UNUSED) | ((state == DELETING) & (age_us > _RETRY_US))
+    is_due = ((state == OBJECT) & is_dead & IS_UNUSED) | (
+        (state == DELETING) & (age_us > _RETRY_US)
+    )
     if orphans:
         is_due |= (state == UPLOADING) & (age_us > ORPHAN_AFTER_US)
     with database.reading() as connection:

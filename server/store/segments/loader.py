@@ -101,7 +101,9 @@ def _read_partition(
     found = {}
     try:
         with connection.begin_nested():
-            found = {row[0]: row[1] for row in connection.exec_driver_sql(query, (job_id, positions))}
+            found = {
+                row[0]: row[1] for row in connection.exec_driver_sql(query, (job_id, positions))
+            }
     except sa.exc.DBAPIError as error:
         if getattr(error.orig, "sqlstate", None) != _UNDEFINED_TABLE:
             raise

@@ -124,7 +124,9 @@ class BlockMover:
         query = query.where(*_between(job_id, backlog.moved, backlog.counted))
         try:
             with self._database.reading() as connection:
-                found = [(row[0], row[1]) for row in connection.execute(query.limit(_OBJECT_BLOCKS))]
+                found = [
+                    (row[0], row[1]) for row in connection.execute(query.limit(_OBJECT_BLOCKS))
+                ]
             some = _one_object(found)
             self._pack(job_id, [position for position, _ in some])
             if len(some) == len(found) < _OBJECT_BLOCKS:

@@ -51,11 +51,13 @@ class ObjectStore:
     def __init__(self, database: Database, bucket: Bucket) -> None:
         self.url = bucket.url
         self.outage: str | None = None  # its cause
+        self.recovered_us = clock.now_us()  # when the last one ended
         self.takes_uploads = True  # from ingest; false after one failed or was late
         self.is_checked = False  # to hold the objects that the database knows
         self.writers = ThreadPoolExecutor(CONNECTIONS, "rankwatch-put")
         self._database = database
         self._bucket = bucket
+        self._is_closed = False
         self._readers = ThreadPoolExecutor(CONNECTIONS, "rankwatch-get")
         self._waiting_readers = threading.Semaphore(_MAX_WAITING_READERS)
         self._lock = threading.Lock()
@@ -85,14 +87,17 @@ class ObjectStore:
         self._request(lambda: self._bucket.delete(key))
 
     def ping(self) -> None:
-        """End an outage if the store answers. A refusal is an answer too."""
+        """Begin or end an outage, by whether the store answers. A refusal is an answer too."""
         try:
             self._bucket.ping()
-        except ObjectStoreError as error:
-            if isinstance(error, ObjectStoreAwayError):
-                return
-        self.outage = None
-        _log.warning("the object store is back")
+        except ObjectStoreAwayError as error:
+            self._begin_outage(str(error))
+            return
+        except ObjectStoreError:
+            pass
+        if self.outage is not None and not self._is_closed:
+            self.outage, self.recovered_us = None, clock.now_us()
+            _log.warning("the object store is back")
 
     def read(self, wanted: Sequence[ByteRange], wait_s: float, *, ahead: bool) -> list[bytes]:
         """The bytes of each range. With `ahead`, what follows them is cached too.
@@ -120,7 +125,14 @@ class ObjectStore:
                 raise ObjectMissingError(f"the object {self.url}/{each.key} is cut short")
         return found
 
+    def reopened(self) -> "ObjectStore":
+        """The same store with threads and connections of its own, for a process after a fork."""
+        other = ObjectStore(self._database, Bucket(self._bucket.name, self._bucket.prefix))
+        other.is_checked = self.is_checked
+        return other
+
     def close(self) -> None:
+        self._is_closed = True
         self.outage = "the server is stopping"  # so that queued requests fail at once
         self.writers.shutdown(wait=False)
         self._readers.shutdown(wait=False)
@@ -163,11 +175,15 @@ class ObjectStore:
         try:
             return send()
         except ObjectStoreAwayError as error:
-            with self._lock:
-                if self.outage is None:
-                    _log.warning("the object store is away (%s); new events stay in the database", error)
-                self.outage, self.takes_uploads = str(error), False
+            self._begin_outage(str(error))
             raise
+
+    def _begin_outage(self, cause: str) -> None:
+        with self._lock:
+            is_news = self.outage is None
+            self.outage, self.takes_uploads = cause, False
+        if is_news:
+            _log.warning("the object store is away (%s); new events stay in the database", cause)
 
     def _check_reachable(self) -> None:
         if (outage := self.outage) is not None:

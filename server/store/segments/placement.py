@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from rankwatch.server.store.database import driver_cursor
 from rankwatch.server.store.schema import blocks, segments
 from rankwatch.server.store.segments.accounting import (
     OBJECT,
@@ -57,11 +58,11 @@ def place_blocks(
     if not rows or connection.dialect.name == "sqlite":
         return placed + [row + _IN_ITS_ROW for row in rows]
     segment = connection.execute(_OPEN_PARTITION).scalar_one()
-    connection.exec_driver_sql(
-        f"INSERT INTO {partition_name(segment)} SELECT {segment:d}, * "
-        "FROM unnest(%b::bigint[], %b::bigint[], %b::bytea[])",
-        tuple([row[column] for row in rows] for column in (_JOB, _POSITION, _DATA)),
-    )
+    statement = f"COPY {partition_name(segment)} FROM STDIN (FORMAT BINARY)"
+    with driver_cursor(connection) as cursor, cursor.copy(statement) as copy:
+        copy.set_types(("bigint", "bigint", "bigint", "bytea"))
+        for row in rows:
+            copy.write_row((segment, row[_JOB], row[_POSITION], row[_DATA]))
     return placed + [_referring(row, segment, None) for row in rows]
 
 

@@ -28,6 +28,7 @@ def run_sql(location, statement):
 def test_the_migrations_make_exactly_the_tables_that_the_code_uses(store, location):
     with closing(Database(location)) as database, database.reading() as connection:
         options = {"version_table": VERSION_TABLE, "compare_type": True}
+        options["include_name"] = lambda name, *_: name not in ("block_data", "block_data_1")
         context = MigrationContext.configure(connection, opts=options)
         assert compare_metadata(context, TABLES) == []
         inspector = sa.inspect(connection)
@@ -38,12 +39,13 @@ def test_the_migrations_make_exactly_the_tables_that_the_code_uses(store, locati
 
 def test_every_key_starts_with_the_job():
     for table in TABLES.tables.values():
+        across_jobs = ("notices_by_due", "blocks_by_segment")
         keys = [
             *table.constraints,
-            *(each for each in table.indexes if each.name != "notices_by_due"),
+            *(each for each in table.indexes if each.name not in across_jobs),
         ]
         is_shared = table.name in ("jobs", "deleted_attempts", "reserve", "tokens", "team_webhooks")
-        is_shared |= table.name in ("summaries", "cleared_hosts")
+        is_shared |= table.name in ("summaries", "cleared_hosts", "segments")
         assert is_shared or {key.columns.keys()[0] for key in keys} == {"job_id"}
 
 

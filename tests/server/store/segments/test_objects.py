@@ -14,9 +14,10 @@ from rankwatch.server.metrics import Counters
 from rankwatch.server.store import OpenError, Store, space
 from rankwatch.server.store.segments import mover
 from rankwatch.server.store.segments.accounting import QUIET_US
+from rankwatch.server.store.segments.health import open_objects
 from rankwatch.server.store.segments.objects import ORPHAN_AFTER_US
 from rankwatch.server.store.segments.placement import UploadedObject
-from rankwatch.server.store.segments.worker import ObjectWorker, open_objects
+from rankwatch.server.store.segments.worker import ObjectWorker
 from tests.server.store.segments.checks import places, states, stored_blocks
 from tests.server.test_retention import (
     DAY_US,

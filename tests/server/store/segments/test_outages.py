@@ -12,7 +12,7 @@ import pytest
 
 from rankwatch.cli.remote import job_path
 from rankwatch.server.store import Store
-from rankwatch.server.store.segments.worker import open_objects
+from rankwatch.server.store.segments.health import open_objects
 from tests.server.store.segments.checks import large_block, places, stored_blocks
 from tests.support.batches import Host, heartbeat, lane, monotonic_us, open_event, post
 from tests.support.server import ServerProcess, clean_environment, wait_until
@@ -93,13 +93,20 @@ def test_while_the_store_is_away_hangs_are_named_and_nothing_is_lost(
     assert ("the object store is back" in server.log, "Traceback" in server.log) == (True, False)
 
 
-def test_a_server_that_starts_in_an_outage_or_without_the_flag_names_a_hang(tmp_path, minio, bucket):
+def test_a_server_that_starts_in_an_outage_or_without_the_flag_names_a_hang(
+    tmp_path, minio, bucket
+):
     flags, host = ("--hang-after", "2"), Host("large")
-    with ServerProcess(tmp_path, *flags, "--no-monitor", "--blocks", f"s3://{bucket.name}") as server:
+    with ServerProcess(
+        tmp_path, *flags, "--no-monitor", "--blocks", f"s3://{bucket.name}"
+    ) as server:
         blocks = [(number, large_block()) for number in range(100, 100 + BLOCKS)]
         assert post(server, replace(host.batch(), blocks=blocks)).status_code == 200
     since_us = monotonic_us()
-    with minio.frozen(), ServerProcess(tmp_path, *flags, "--blocks", f"s3://{bucket.name}") as server:
+    with (
+        minio.frozen(),
+        ServerProcess(tmp_path, *flags, "--blocks", f"s3://{bucket.name}") as server,
+    ):
         wait_until(lambda: stall(server, host, since_us))
         server.wait_for_health("large", lambda health: "comparison_skipped" in health["incidents"])
         server.stop(signal.SIGKILL)

@@ -12,7 +12,7 @@ from tests.server.store.segments.checks import large_block, partitions, places, 
 from tests.server.store.test_schema import copy_as_version_1
 from tests.server.test_retention import DAY_US, finding_at, noise, settle, stored_seconds, sweep
 from tests.support.batches import Host, deliver, event
-from tests.support.history import SECOND_US, Api, Run
+from tests.support.history import SECOND_US, Run
 
 
 def rotate(store, days=1):
