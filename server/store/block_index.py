@@ -120,7 +120,8 @@ class BlockIndex:
             blocks.c.position.between(after + 1, until),
             blocks.c.segment_start.is_not(None),
         )
-        return self._connection.scalar(query)
+        last: int | None = self._connection.scalar(query)
+        return last
 
     def before_findings(self, job_id: int, since_us: int) -> list[tuple[int, int]]:
         """For each finding since a time, when the last events before it ended, and it opened."""

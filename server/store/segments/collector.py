@@ -19,7 +19,7 @@ _RETRY_US = 60_000_000
 
 
 def collect(database: Database, objects: ObjectStore, now_us: int, *, orphans: bool) -> bool:
-    """Delete some unused objects, with `orphans` also old uploads. Returns whether more are left."""
+    """Delete some unused objects, and with `orphans` old uploads. Returns whether any are left."""
     state, age_us = segments.c.state, now_us - segments.c.changed_us
     # The sizes are compared too, since PostgreSQL checks only the row again after waiting for it.
     is_dead = (segments.c.dead_bytes > 0) & (segments.c.dead_bytes >= segments.c.size_bytes)

@@ -80,7 +80,10 @@ class BlockLoader:
             found.update(_read_partition(connection, segment, job_id, positions))
         if ranges:
             found.update(zip(ranges, self._read_objects([*ranges.values()], ahead), strict=True))
-        return [Block(*row[:4], row[4] or found[row[0]]) for row in rows]
+        return [
+            Block(position, offset_us, last_us, events, data or found[position])
+            for position, offset_us, last_us, events, data, *_ in rows
+        ]
 
     def _read_objects(self, ranges: Sequence[ByteRange], ahead: bool) -> list[bytes]:
         if self._objects is None:
@@ -95,7 +98,7 @@ class BlockLoader:
 def _read_partition(
     connection: sa.Connection, segment: int, job_id: int, positions: list[int]
 ) -> dict[int, bytes]:
-    """It names the partition, since a lock on the parent would keep all others from being dropped."""
+    """It names the partition, since a lock on the parent would hold up every drop."""
     name = partition_name(segment)
     query = f"SELECT position, data FROM {name} WHERE job_id = %s AND position = ANY(%s::bigint[])"
     found = {}

@@ -27,7 +27,7 @@ _SIZE = sa.func.coalesce(blocks.c.size_bytes, sa.func.length(blocks.c.data))
 _IN_DATABASE = blocks.c.segment_start.is_(None)
 _MOVED = sa.func.coalesce(move_progress.c.position, 0)
 _UNMOVED_JOBS = (
-    sa.select(*jobs.c["id", "position", "settled"], _MOVED)
+    sa.select(jobs.c.id, jobs.c.position, jobs.c.settled, _MOVED)
     .select_from(jobs.outerjoin(move_progress))
     .where(jobs.c.position > _MOVED, jobs.c.name != DELETED_NAME)
     .order_by(jobs.c.id)
