@@ -24,6 +24,7 @@ class Counters:
     rollups_cpu_s: float = _counter("rollups_cpu_seconds", "CPU time of large jobs' rollups.")
     monitor_failures: int = _counter("monitor_failures", "Times that judging a job failed.")
     retention_failures: int = _counter("retention_failures", "Times that removing data failed.")
+    object_failures: int = _counter("object_failures", "Times that moving events failed.")
     attempts_over_max_size: int = _counter("retention_deleted_attempts", "Deleted for --max-size.")
     webhook_sent: int = _counter("webhook_sent", "Messages that the webhook took.")
     webhook_retried: int = _counter("webhook_retried", "Tries that failed and were put off.")

@@ -29,6 +29,8 @@ from rankwatch.server.monitor.loop import Monitor
 from rankwatch.server.monitor.outage import OutageDetector
 from rankwatch.server.retention import RetentionPolicy, RetentionWorker
 from rankwatch.server.store import Store
+from rankwatch.server.store.segments.health import HealthCheck
+from rankwatch.server.store.segments.worker import ObjectWorker
 from rankwatch.server.upkeep import Upkeep
 from rankwatch.server.workers.balancer import Balancer
 from rankwatch.server.workers.processes import run_processes
@@ -89,8 +91,9 @@ def serve(
     _allow_many_connections()
     _keep_freed_memory()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    max_bytes = retention.max_bytes
     if store.database.reserve_file is not None:
-        store.database.reserve_file.max_bytes = retention.max_bytes
+        store.database.reserve_file.max_bytes = max_bytes
     cache = EventCache()  # a worker's stays empty, since it judges no job
 
     @contextlib.contextmanager
@@ -102,6 +105,8 @@ def serve(
             Notifier(store, counters, webhook, dashboard_url) if webhook else None,
             TeamNotifier(store, counters, dashboard_url),
             RetentionWorker(store, counters, retention),
+            store.objects and ObjectWorker(store.database, store.objects, counters, max_bytes),
+            store.objects and HealthCheck(store.database, store.objects),
             monitor if monitors else None,
         )
         with contextlib.ExitStack() as running:
@@ -127,6 +132,10 @@ def serve(
                 if exit_with_pid is not None:
                     arguments = (exit_with_pid, server, app, monitor)
                     threading.Thread(target=_exit_when_unused, args=arguments, daemon=True).start()
+            elif store.objects is not None:
+                health_check = HealthCheck(store.database, store.objects)
+                health_check.start()
+                running.callback(health_check.stop)
             running.callback(ingest.close)
             server.run([listener])
 

@@ -17,6 +17,7 @@ from rankwatch.cli import UserError
 from rankwatch.cli.local_server import DATABASE_LINE
 from rankwatch.server.store import OpenError, Store
 from rankwatch.server.store.location import sqlite_path
+from rankwatch.server.store.segments.health import has_objects, open_objects
 
 _NAME = "rankwatch.db"
 _PRIVATE_MODE = 0o600
@@ -51,6 +52,21 @@ def open_store(location: str | None, *, for_run: bool, per_host: bool) -> Iterat
             raise UserError(f"cannot open the database {named}: {error.strerror}") from None
         with contextlib.closing(store):
             yield store
+
+
+def use_objects(store: Store, bucket_and_prefix: tuple[str, str] | None) -> None:
+    """Connects the store to the bucket of --blocks, or warns if it needs one. Raises UserError."""
+    if bucket_and_prefix is not None:
+        try:
+            store.objects = open_objects(store.database, *bucket_and_prefix)
+        except OpenError as error:
+            raise UserError(str(error)) from None
+    elif has_objects(store.database):
+        print(
+            "rankwatch: this database has events in object storage. To read them, and to remove "
+            "those that expire, start this server with --blocks s3://BUCKET/PREFIX as before",
+            file=sys.stderr,
+        )
 
 
 def _open_first(

@@ -24,6 +24,7 @@ _BACKLOG = 4096  # after an outage, every host's agent connects at once
 _MAX_WORKERS = 256
 _HOST_NAME = re.compile(r"[a-z0-9_.-]+|\*")
 _SUB_PATH = re.compile(r"(/[\w~-][\w.~-]*)*")
+_S3_URL = re.compile(r"s3://([a-zA-Z0-9][\w.-]{1,254})((?:/[\w.=+@!~-]+)*)/*", re.ASCII)
 _OUR_FOLDERS = ("/api", "/api/v1", "/jobs", "/static", "/docs", "/metrics", "/healthz")
 
 
@@ -42,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--db",
         metavar="PATH_OR_URL",
         help="a SQLite file or a postgresql:// URL; else ~/.local/share/rankwatch/rankwatch.db",
+    )
+    add(
+        "--blocks",
+        type=_bucket_and_prefix,
+        metavar="s3://BUCKET/PREFIX",
+        help="keep the raw events in object storage, which the AWS_* variables say how to reach",
     )
     add("--token", type=check_token, help="the administrator's secret, which can do everything")
     add("--read-token", type=check_token, help="a second secret, which reads every job")
@@ -65,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.size,
         default="10GB",
         metavar="SIZE",
-        help="the most that the database may take, the oldest data going first; or unlimited",
+        help="the most that the database and its objects may take, the oldest data going first; or unlimited",
     )
     add(
         "--workers",
@@ -124,7 +131,7 @@ def execute(args: argparse.Namespace) -> int:
         listeners = [listener, *(held.enter_context(_listen_beside(listener)) for _ in others)]
         _check_users_are_known(listener, args)
         try:
-            from rankwatch.cli.database_file import open_store
+            from rankwatch.cli.database_file import open_store, use_objects
             from rankwatch.server.alerts.webhook import Webhook
             from rankwatch.server.analysis.findings import Limits
             from rankwatch.server.api.auth import Authorizer
@@ -136,6 +143,7 @@ def execute(args: argparse.Namespace) -> int:
                 "install rankwatch with its dependencies, without --no-deps"
             ) from None
         with open_store(args.db, for_run=args.fd is not None, per_host=args.per_host) as store:
+            use_objects(store, args.blocks)
             limits = Limits(
                 hang_after_s=args.hang_after,
                 startup_after_s=args.startup_after,
@@ -176,6 +184,16 @@ def _workers(text: str) -> int:
     if not (text.isdecimal() and 1 <= int(text) <= _MAX_WORKERS):
         raise ValueError(f"{text!r} is not a number from 1 to {_MAX_WORKERS}")
     return int(text)
+
+
+def _bucket_and_prefix(text: str) -> tuple[str, str]:
+    found = _S3_URL.fullmatch(text.strip())
+    if found is None or {".", ".."} & set(found[2].split("/")):
+        raise ValueError(
+            "must be s3://BUCKET or s3://BUCKET/PREFIX; an endpoint goes in AWS_ENDPOINT_URL, "
+            "and credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        )
+    return found[1], found[2].removeprefix("/")
 
 
 def _host_names(text: str) -> tuple[str, ...]:

@@ -50,6 +50,7 @@ def run_processes(
 
     def work(index: int) -> None:
         store.database.availability = SharedAvailability(rows, index)
+        store.objects = store.objects and store.objects.reopened()
         counters = SharedCounters(rows, index)
         listener = None if index == BACKGROUND else listeners[index - 1]
         close_listeners(kept=listener)
@@ -67,6 +68,8 @@ def run_processes(
                     rows["beat_s"][index] = time.monotonic()
                     time.sleep(_BEAT_S)
 
+    if store.objects is not None:
+        store.objects.close()  # each process opens its own
     store.database.prepare_to_fork()
     with workers_end, judging_end:
         Supervisor(rows, work).run(before_stopping=close_listeners)

@@ -42,7 +42,8 @@ def stored_seqs(run):
 def rows_by_table(store):
     with store.database.reading() as connection:
         count = sa.select(sa.func.count())
-        tables = [t for t in TABLES.sorted_tables if t.name not in ("deleted_attempts", "reserve")]
+        lasting = ("deleted_attempts", "reserve", "summaries")
+        tables = [t for t in TABLES.sorted_tables if t.name not in lasting]
         rows = {t.name: connection.scalar(count.select_from(t)) for t in tables}
         if not store.database.is_sqlite:
             rows["segments"] -= 1  # the open partition
