@@ -54,13 +54,18 @@ def open_store(location: str | None, *, for_run: bool, per_host: bool) -> Iterat
             yield store
 
 
-def use_objects(store: Store, bucket_and_prefix: tuple[str, str] | None) -> None:
-    """Connects the store to the bucket of --blocks, or warns if it needs one. Raises UserError."""
+def use_objects(store: Store, bucket_and_prefix: tuple[str, str] | None, *, for_run: bool) -> None:
+    """Connects the store to the bucket of --blocks, or warns if it needs one. Raises UserError.
+
+    With `for_run`, a job is under way, so a refusal only keeps its events in the database.
+    """
     if bucket_and_prefix is not None:
         try:
             store.objects = open_objects(store.database, *bucket_and_prefix)
         except OpenError as error:
-            raise UserError(str(error)) from None
+            if not for_run:
+                raise UserError(str(error)) from None
+            print(f"rankwatch: {error}; events stay in the database", file=sys.stderr)
     elif has_objects(store.database):
         print(
             "rankwatch: this database has events in object storage. To read them, and to remove "

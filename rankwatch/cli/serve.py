@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.size,
         default="10GB",
         metavar="SIZE",
-        help="the most that the database and its objects may take, the oldest data going first; or unlimited",
+        help="the most for the database and its objects, the oldest data going first; or unlimited",
     )
     add(
         "--workers",
@@ -143,7 +143,7 @@ def execute(args: argparse.Namespace) -> int:
                 "install rankwatch with its dependencies, without --no-deps"
             ) from None
         with open_store(args.db, for_run=args.fd is not None, per_host=args.per_host) as store:
-            use_objects(store, args.blocks)
+            use_objects(store, args.blocks, for_run=args.fd is not None)
             limits = Limits(
                 hang_after_s=args.hang_after,
                 startup_after_s=args.startup_after,
