@@ -98,15 +98,15 @@ def serve(
 
     @contextlib.contextmanager
     def run_background(counters: Counters, outages: OutageDetector) -> Iterator[Monitor]:
-        monitor = Monitor(store, limits, counters, outages, cache)
+        monitor, objects = Monitor(store, limits, counters, outages, cache), store.objects
         # They stop in the opposite order, so the notifiers send the monitor's last verdict.
         services = (
             Upkeep(store, outages, counters.incidents if len(listeners) > 1 else None),
             Notifier(store, counters, webhook, dashboard_url) if webhook else None,
             TeamNotifier(store, counters, dashboard_url),
             RetentionWorker(store, counters, retention),
-            store.objects and ObjectWorker(store.database, store.objects, counters, max_bytes),
-            store.objects and HealthCheck(store.database, store.objects),
+            ObjectWorker(store.database, objects, counters, max_bytes) if objects else None,
+            HealthCheck(store.database, objects) if objects else None,
             monitor if monitors else None,
         )
         with contextlib.ExitStack() as running:

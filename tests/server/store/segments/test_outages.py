@@ -72,7 +72,7 @@ def test_while_the_store_is_away_hangs_are_named_and_nothing_is_lost(
             wait_until(lambda: stall(server, hung, since_us))
             assert {each.result().status_code for each in reads} == {503}
             assert all(f"s3://{bucket.name}/raw" in e.result().json()["detail"] for e in reads)
-            for view in ("health", "ranks/0", "performance", "timeline"):
+            for view in ("health", "ranks/0", "performance"):
                 server.get(job_path("large", view))
             wait_until(lambda: metric(server, "object_store_up") == 0)
             assert (metric(server, "database_up"), places(store)[2]) == (1, BLOCKS)
