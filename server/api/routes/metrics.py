@@ -68,6 +68,10 @@ class StoreCollector(Collector):
         yield InfoMetricFamily("rankwatch_build", "The server's version.", {"version": __version__})
         if not self._team:
             yield from _of_this_server(self._counters)
+            if (objects := self._store.objects) is not None:
+                yield _gauge("object_store_up", "1 if it answers.", int(objects.outage is None))
+                meaning = "1 if large jobs' events go there without passing through the database."
+                yield _gauge("object_store_takes_uploads", meaning, int(objects.takes_uploads))
         try:
             stored = read_metrics(self._store, clock.now_us() - _RECENT_US, MAX_JOBS, self._team)
             running = [each.job for each in stored.jobs if each.status in _RUNNING]
