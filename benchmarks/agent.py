@@ -1,8 +1,9 @@
 """What the host's side costs: the agent, a recording, a process that joins no job, and an exit.
 
-    python benchmarks/agent.py [--seconds 20] [steady] [flood] [record] [start] [exit]
+    python benchmarks/agent.py [--seconds 20] [steady] [gpus] [flood] [record] [start] [exit]
 
-The ranks are real processes that write real rings through the recorder, with no framework.
+The ranks are real processes that write real rings through the recorder, with no framework. With
+`gpus` each also names a GPU of the rig's NVML model. The agent's figures include its NVML process.
 """
 
 import argparse
@@ -29,6 +30,8 @@ from rankwatch.demo.processes import run_server
 from rankwatch.protocol.metadata import Group
 from rankwatch.protocol.vocabulary import Dtype, Op, Reduction, State
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 RANKS = 8
 _WARM_UP_S = 4.0
 _START_LIMIT_S = 60.0
@@ -43,6 +46,10 @@ def be_rank(rank: int, world_size: int, rate: float, count: int) -> None:
     assert joined is not None
     joined.report_process("python", {})
     recorder, members = joined.recorder, list(range(world_size))
+    if "RIG_NVML" in os.environ:
+        from tests.rig.health import bus_of, uuid_of
+
+        recorder.writer.append_note("gpu", {"bus": bus_of(rank), "uuid": uuid_of(rank)})
     text = ",".join(map(str, members))
     groups = [recorder.add_group(Group(n + 1, str(n), text), members) for n in range(3)]
     sites = [recorder.sites.intern(f"train.py:{line} in main") for line in range(12)]
@@ -63,7 +70,8 @@ def rank_command(rank: int, world_size: int, rate: float, count: int) -> list[st
 
 
 def cpu_s(process: psutil.Process) -> float:
-    tasks = Path(f"/proc/{process.pid}/task").glob("*/schedstat")  # finer than clock ticks
+    folders = (Path(f"/proc/{each.pid}/task") for each in (process, *process.children()))
+    tasks = (task for each in folders for task in each.glob("*/schedstat"))  # finer than ticks
     return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
 
 
@@ -87,7 +95,7 @@ def measure_agent(label: str, rate: float, seconds: float, settings: dict[str, s
     agent = wait_for_agent(job)
     time.sleep(_WARM_UP_S)
     shares = [share_of_a_core(agent, seconds / _WINDOWS) for _ in range(_WINDOWS)]
-    resident_mb = agent.memory_info().rss / 1e6
+    resident_mb = sum(each.memory_info().rss for each in (agent, *agent.children())) / 1e6
     for rank in ranks:
         rank.wait()
     while agent.is_running() and agent.status() != psutil.STATUS_ZOMBIE:
@@ -102,6 +110,15 @@ def measure_agent(label: str, rate: float, seconds: float, settings: dict[str, s
         f"{min(shares):.2%} to {max(shares):.2%}) and {resident_mb:.0f} MB{dropped}"
     )
     return RANKS * count
+
+
+def modelled_gpus(folder: Path) -> dict[str, str]:
+    from tests.rig.health import GpuFigures
+
+    figures = GpuFigures(folder)
+    for gpu in range(RANKS):
+        figures.set(gpu, links=18)
+    return figures.environment
 
 
 def wait_for_agent(job: str) -> psutil.Process:
@@ -159,7 +176,7 @@ def measure_exit() -> None:
 
 
 def main() -> None:
-    parts = ("steady", "flood", "record", "start", "exit")
+    parts = ("steady", "gpus", "flood", "record", "start", "exit")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--seconds", type=float, default=20)
@@ -172,11 +189,14 @@ def main() -> None:
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     chosen = args.parts or parts
     with tempfile.TemporaryDirectory() as folder:
-        if rates := {k: v for k, v in (("steady", 100), ("flood", 6250)) if k in chosen}:
+        all_rates = {"steady": 100, "gpus": 100, "flood": 6250}
+        if rates := {label: rate for label, rate in all_rates.items() if label in chosen}:
             with run_server() as server:
                 get_json(server.url, "/healthz", timeout_s=120)
                 for label, rate in rates.items():
-                    measure_agent(label, rate, args.seconds, {"RANKWATCH_SERVER": server.url})
+                    settings = modelled_gpus(Path(folder, "nvml")) if label == "gpus" else {}
+                    settings["RANKWATCH_SERVER"] = server.url
+                    measure_agent(label, rate, args.seconds, settings)
         if "record" in chosen:
             events = measure_agent("record", 100, args.seconds, {"RANKWATCH_RECORD": folder})
             size = sum(path.stat().st_size for path in Path(folder).glob("*.rankwatch")) / events

@@ -29,8 +29,19 @@ export interface Evidence {
   addresses?: Record<string, string>;
   links?: { sender: number; receiver: number; sender_host: string; receiver_host: string }[];
   ras?: string[];
+  hardware?: HardwareEntry[];
 }
 
+export type HardwareEntry = {
+  host: string | null;
+  device: string;
+  source: string;
+  code: number | string;
+  text: string;
+  blame?: string;
+  ranks?: number[];
+  summary?: string;
+};
 export type LogLine = { file: string; line: number; text: string };
 export type SharedStack = { ranks: number[]; site: string | null; frames: string[] };
 export type Split = {

@@ -8,7 +8,10 @@ import ctypes
 import os
 from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_uint, c_void_p
+from itertools import pairwise
 from typing import Any
+
+from rankwatch.protocol.ring import GpuNote
 
 LIBRARY = "libcuda.so.1"
 
@@ -74,6 +77,15 @@ class Driver:
             self._check(state)
             in_use += [ordinal] * bool(is_active.value)
         return in_use
+
+    def identify(self, ordinal: int) -> GpuNote:
+        """Only CUDA knows which GPU an ordinal means, after CUDA_VISIBLE_DEVICES and its order."""
+        device, bus, uuid = c_int(), ctypes.create_string_buffer(32), (ctypes.c_char * 16)()
+        self._check(self._patient.cuDeviceGet(byref(device), ordinal))
+        self._check(self._patient.cuDeviceGetPCIBusId(bus, len(bus), device))
+        self._check(self._patient.cuDeviceGetUuid_v2(uuid, device))
+        parts = (uuid.raw[start:end].hex() for start, end in pairwise((0, 4, 6, 8, 10, 16)))
+        return GpuNote(bus.value.decode(), "-".join(parts))
 
     def primary_context(self, ordinal: int) -> int:
         """The context that CUDA's runtime uses. Ask only for a device that is in use already."""

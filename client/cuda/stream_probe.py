@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from rankwatch.client.cuda.driver import CudaError, Driver
+from rankwatch.client.cuda.gpu_note import note_gpu
 from rankwatch.client.poller import Poller
 from rankwatch.client.recorder.recorder import Recorder
 from rankwatch.client.safety import guarded
@@ -50,6 +51,7 @@ class StreamProbe:
         self._words = recorder.writer.words
         self._list_streams = list_streams
         self._probes: dict[tuple[int, int], _Probe] = {}
+        self._noted_ordinals: set[int] = set()
         self._progress_ns = 0  # the rank's, at the last look
         self._blocked_since_ns = 0  # the main thread's, in a `synchronize`
         self._poller = Poller(self._poll, self._destroy_events, "rankwatch-probe")
@@ -59,10 +61,17 @@ class StreamProbe:
         self._words[Word.DEVICE_BUSY_NS] = 0
 
     def _poll(self) -> float:
+        self._note_new_gpus()
         progress_ns = self._words[Word.TRAINING_PROGRESS_NS] or self._words[Word.PROGRESS_NS]
         if time.monotonic_ns() - progress_ns >= _QUIET_NS:
             self._look(progress_ns)
         return _PERIOD_S
+
+    @guarded
+    def _note_new_gpus(self) -> None:
+        for ordinal in {ordinal for ordinal, _ in self._list_streams()} - self._noted_ordinals:
+            self._noted_ordinals.add(ordinal)
+            note_gpu(self._driver, self._recorder, ordinal)
 
     @guarded
     def _look(self, progress_ns: int) -> None:

@@ -21,6 +21,7 @@ from cupy.cuda import nccl
 from rankwatch.client import session
 from rankwatch.client.cuda import trace
 from rankwatch.client.cuda.driver import CudaError
+from rankwatch.client.cuda.gpu_note import note_gpu
 from rankwatch.client.cuda.tasks import Outcome
 from rankwatch.collectives.arguments import Array, Arrays, Transfer
 from rankwatch.collectives.backends.cupy_arrays import CupyArrays
@@ -78,6 +79,8 @@ class NcclTransport:
         self._trace.start(session.current)
         self._queue = self._trace.new_queue(arrays.device, self._find_error)
         self._device = self._queue.device
+        if session.current is not None:
+            note_gpu(self._device.driver, session.current.recorder, arrays.device)
         self._in_flight: dict[PendingWork, list[Transfer]] = {}
         self._captured: list[Transfer] = []  # a graph uses their buffers at each replay
         self._failure: BaseException | None = None

@@ -12,6 +12,7 @@ import {
 import { code, Fields, html, meter, rankLink, Table, wrappable } from "../ui.js";
 import { useMemo } from "../vendor/hooks.js";
 import { compareCalls } from "./calls.js";
+import { HardwareTable } from "./hardware.js";
 import { WaitPicture } from "./picture.js";
 import { Exception, Stack, stackCaption, Threads } from "./stack.js";
 import { waitGraph } from "./waits.js";
@@ -151,6 +152,10 @@ export function Evidence({ finding }) {
   const cycle = graph.arrows.some((arrow) => arrow.inCycle);
   const told = ranks.find((one) => one.error) ?? ranks.find((one) => one.stack?.length);
   const panels = [
+    evidence.hardware?.length &&
+      panel("What the hosts reported", html`<${HardwareTable} entries=${evidence.hardware} />`, {
+        wide: true,
+      }),
     evidence.lines?.length && linesPanel(evidence.lines),
     evidence.splits?.length && splitsPanel(evidence.splits),
     // Uneven calls rightly differ in their totals.

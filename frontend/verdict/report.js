@@ -4,6 +4,7 @@ import { findingUrl } from "../address.js";
 import { formatCount, formatDuration, nameCall, nameRanks, plural, spaced } from "../format.js";
 import { answersOf } from "./answers.js";
 import { compareCalls } from "./calls.js";
+import { linesOf } from "./hardware.js";
 import { nameThread } from "./stack.js";
 
 /** @import { Finding, Health, Wait } from "../types.js" */
@@ -73,6 +74,7 @@ export function reportOf(health, finding, hostOf) {
       "The lines that show it",
       (evidence.lines ?? []).map(({ file, line, text }) => `${file}:${line}: ${text}`),
     ),
+    block("What the hosts reported", (evidence.hardware ?? []).flatMap(linesOf)),
     block("The calls", calls.length ? comparison : []),
     ...ranks
       .slice(0, MAX_STACKS)

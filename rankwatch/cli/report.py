@@ -13,6 +13,7 @@ _SHOWN_RANKS = 3
 _SHOWN_FRAMES = 6
 _SHOWN_THREADS = 4
 _SHOWN_CALLS = 6
+_SHOWN_FAULTS = 6
 _SHOWN_CLOSED = 5
 _EXIT_STATUS = {"healthy": 0, "starting": 0, "finished": 0, "degraded": 1, "hung": 3, "failed": 3}
 _EXIT_UNKNOWN = 4
@@ -116,6 +117,9 @@ def _details(finding: Mapping[str, Any]) -> Iterator[str]:
     evidence = finding.get("evidence") or {}
     for line in evidence.get("lines") or []:
         yield f"{line['file']}:{line['line']}: {line['text']}"
+    # Of imported logs, an Xid's line is among those above.
+    for entry in [] if evidence.get("lines") else (evidence.get("hardware") or [])[:_SHOWN_FAULTS]:
+        yield f"{entry['source']}: {entry['text']}"
     for field in ("culprits", "waiting"):
         if finding.get(field):
             yield f"{field}: {format_ranks(finding[field], strides=False)}"

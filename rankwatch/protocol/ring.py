@@ -86,6 +86,14 @@ class ThreadNote:
 
 
 @dataclass(frozen=True)
+class GpuNote:
+    """A GPU on which the rank communicates, as CUDA identifies it. Only the agent reads it."""
+
+    bus: str  # its PCI address, as 0000:3B:00.0
+    uuid: str  # without "GPU-" or "MIG-"; under MIG, that of the instance
+
+
+@dataclass(frozen=True)
 class DumpedThread:
     ident: int  # Python's id of it
     native_id: int  # the system's, or 0

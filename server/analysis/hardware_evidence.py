@@ -62,16 +62,17 @@ def describe(snapshot: Snapshot, known: KnownEvent) -> dict[str, Any]:
     event, meaning = known
     host = snapshot.host_of(event.rank) or "its host"
     clause = meaning.clause.format(device=f"{event.name or event.device} on {host}", host=host)
-    clause += f" ({event.text})" * (event.source not in ("xid", "kernel"))
+    is_a_line = event.source in ("xid", "kernel")  # of the kernel's log; NVML's Xids have none
+    summary = wording.sentence(clause if is_a_line else f"{clause} ({event.text})")
     return {
         "host": snapshot.host_of(event.rank),
         "device": event.device,
         "source": event.source,
         "code": int(event.code) if event.source == "xid" else event.code,
-        "text": event.text,
+        "text": event.text if is_a_line and event.text else summary,
         "blame": meaning.blame,
         "ranks": event.ranks,
-        "summary": wording.sentence(clause),
+        "summary": summary,
     }
 
 

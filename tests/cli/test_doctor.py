@@ -19,6 +19,9 @@ def closed():
         yield f"http://127.0.0.1:{unused.getsockname()[1]}"
 
 
+SOURCES = ("nvml", "ports", "kernel", "cgroup")
+
+
 def results(checks):
     return [check.result for check in checks]
 
@@ -30,6 +33,8 @@ def test_a_ready_node_passes_and_nothing_is_left(server, hook, tmp_path, capsys,
     assert main(["doctor", "--json"]) == 0
     checks = {each["name"]: each for each in json.loads(capsys.readouterr().out)["checks"]}
     assert checks.pop("stacks")["result"] in ("ok", "warn")  # the machine may deny ptrace
+    for source in SOURCES:  # which of them exist depends on the machine
+        assert checks.pop(source)["result"] != "fail"
     assert checks.pop("native")["result"] == {"native": "ok", "python": "skip"}[hook]
     assert {name: each["result"] for name, each in checks.items()} == dict.fromkeys(
         ("server", "clock", "ring", "nccl", "hook"), "ok"
@@ -45,7 +50,8 @@ def test_each_failure_says_what_to_do(closed, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("RANKWATCH_HOOK", "python")
     assert main(["doctor", "--server", closed]) == 1
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[:2] for line in lines if line[0] != " "] == [
+    found = [line.split()[:2] for line in lines if line[0] != " "]
+    assert [each for each in found if each[1] not in SOURCES] == [
         ["fail", "server"],
         ["skip", "clock"],
         ["fail", "ring"],

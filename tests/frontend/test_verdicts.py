@@ -36,6 +36,12 @@ EVIDENCE = {
         "settings": {"NCCL_SOCKET_IFNAME": MARKUP},
         "stacks": [{"ranks": [0, 1], "site": "a.py:1 in f", "frames": [MARKUP, "a.py:1 in f"]}],
     },
+    "hardware": {
+        "hardware": [
+            {"host": "a", "device": MARKUP, "source": "xid", "code": 79, "text": f"Line {MARKUP}"}
+            | {"blame": "hardware", "ranks": [1], "summary": f"Fell off {MARKUP}"}
+        ]
+    },
     "leak": {
         "leaks": [{"ranks": [1], "what": "group", "site": MARKUP, "count": 1200, "per_minute": 60}]
     },
@@ -86,6 +92,7 @@ def test_all_kinds_of_evidence_are_shown(page: Page, server: ServerProcess) -> N
         "mismatch": ["ranks 0, 2–4", "1,024", "[32, 32]"],  # noqa: RUF001
         "dead_rank": [f"ValueError: bad batch {MARKUP}", "data.py:9 in load", "Traceback"],
         "transport": ["1 min 15 s", "1 h 6 min", "NCCL_SOCKET_IFNAME", "a.py:1 in f"],
+        "hardware": [f"Fell off {MARKUP}", f"Line {MARKUP}", "The hardware"],
         "leak": ["1,200", "60"],
         "straggler": ["250 ms", "40%", "90%"],
     }

@@ -70,6 +70,12 @@ def driver_library() -> Path:
 
 
 @functools.cache
+def nvml() -> Path:
+    """Under this name, it is what dlopen finds when NCCL or nvidia-ml-py asks for NVML."""
+    return _built("libnvidia-ml.so.1", _sources("nvml"))
+
+
+@functools.cache
 def _cuda() -> Path:
     return _built(_DRIVER, [*device_sources(), *_sources("runtime")], _cuda_includes())
 
@@ -97,8 +103,8 @@ def _real_nccl() -> Path:
     flags = [*_cuda_includes(), "-DNCCL_OS_LINUX", f"-isystem{nccl}/include"]
     flags += [f"-isystem{private}", f"-isystem{private}/plugin"]
     flags += [str(_cuda()), f"{nccl}/lib/libnccl.so.2", f"-Wl,-rpath,{nccl}/lib"]
-    # Under this name, it is also what dlopen finds when NCCL asks for NVML.
-    return _built("libnvidia-ml.so.1", _sources("nccl_real"), flags, sorted(private.rglob("*.h")))
+    flags += ["-Wl,--no-as-needed", str(nvml()), f"-Wl,-rpath,{nvml().parent}"]
+    return _built("librig-kernels.so", _sources("nccl_real"), flags, sorted(private.rglob("*.h")))
 
 
 def _sources(folder: str) -> list[Path]:

@@ -1,6 +1,7 @@
 """Collects this host's ranks of one attempt of a job, a stream, and builds its batches."""
 
 import secrets
+import signal
 import socket
 import time
 from collections.abc import Iterable
@@ -8,6 +9,8 @@ from dataclasses import replace
 
 from rankwatch.client import integrations
 from rankwatch.client.agent.collect import ras, validate
+from rankwatch.client.agent.collect.hardware.source import RankView
+from rankwatch.client.agent.collect.hardware.watcher import HardwareWatcher
 from rankwatch.client.agent.collect.process import (
     WatchedProcess,
     children_of,
@@ -21,13 +24,19 @@ from rankwatch.client.agent.export.spool import Spool, SpooledBlock
 from rankwatch.client.agent.losses import Losses
 from rankwatch.client.launch_key import launch_key
 from rankwatch.protocol.batch import Batch, Clock, Origin
-from rankwatch.protocol.metadata import RasReport
+from rankwatch.protocol.metadata import DeviceError, Ending, Metadata, RasReport
 from rankwatch.protocol.names import storable
 from rankwatch.protocol.ring import Word
 from rankwatch.protocol.tables import Table
 
 _SLOW_CONNECTION_US = 300_000
 _RAS_PERIOD_US = 10_000_000
+
+
+def _tells_of_a_failure(entry: Metadata) -> bool:
+    if isinstance(entry, Ending):
+        return bool(entry.error or entry.signal or entry.code or not entry.script_ended_us)
+    return isinstance(entry, DeviceError)
 
 
 class HostStream:
@@ -51,6 +60,7 @@ class HostStream:
         self.closing: set[int] = set()  # the ranks whose final report is in the last collection
         self._arrivals: list[JoinedRank] = []
         self._probes = probes
+        self._hardware = HardwareWatcher()
         self._address_was_asked = False
         self._ras_asked_us = -_RAS_PERIOD_US
         self.add(first)
@@ -97,9 +107,10 @@ class HostStream:
         self._taken_us = monotonic_us()
         everyone = [*self.ranks.values(), *self.launched.values()]
         self._read(everyone, stack_after_us)
-        for each in everyone:
-            for entry in each.take_metadata():
-                self.queue.add_metadata(entry)
+        metadata = [entry for each in everyone for entry in each.take_metadata()]
+        is_urgent = any(map(_tells_of_a_failure, metadata))
+        for entry in (*self._hardware.collect(self._rank_views(), is_urgent=is_urgent), *metadata):
+            self.queue.add_metadata(entry)
         for loss in self.host_losses.changed_metadata(min(self.ranks)):
             self.queue.add_metadata(loss)
         self.is_over = all(rank.process.exited_us for rank in self.ranks.values())
@@ -115,6 +126,19 @@ class HostStream:
             if each.invalid_events or each.invalid_state_rows:
                 rank.count_invalid(each.invalid_events, each.invalid_state_rows)
             self.queue.add_events(rank.rank, each.events, rank.plugin.position)
+
+    def _rank_views(self) -> list[RankView]:
+        return [
+            RankView(
+                number,
+                rank.process.pid,
+                rank.gpus,
+                has_remote_peers=len(self.ranks) < self.origin.world_size,
+                has_exited=bool(rank.process.exited_us),
+                was_killed=rank.process.wait_status == signal.SIGKILL,
+            )
+            for number, rank in self.ranks.items()
+        ]
 
     def note_new_state(self) -> None:
         for pending in self.queue.by_destination.values():
@@ -144,6 +168,7 @@ class HostStream:
         for rank in self.ranks.values():
             rank.ring.words[Word.RETIRED] = self._id
         self.queue.close()
+        self._hardware.close()
         for process in self.processes():
             process.close()
         for rank in self.ranks.values():

@@ -24,7 +24,7 @@ from rankwatch.protocol.masking import mask_fields, secrets_in
 from rankwatch.protocol.metadata import Ending, Loss, Metadata, Process
 from rankwatch.protocol.names import storable
 from rankwatch.protocol.parsing import parse, parse_metadata
-from rankwatch.protocol.ring import OVERFLOWS, ThreadDump, ThreadNote, Word
+from rankwatch.protocol.ring import OVERFLOWS, GpuNote, ThreadDump, ThreadNote, Word
 from rankwatch.protocol.tables import Table
 from rankwatch.protocol.validation import MAX_NUMBER, check_metadata
 from rankwatch.protocol.vocabulary import (
@@ -42,6 +42,7 @@ _GIL_HELD_US = 900_000  # several missed heartbeats
 _STACK_PERIODS_US = (2_000_000, 30_000_000)
 _DISTURBED_US = 1_000_000
 _KEPT_FAILURES = 16
+_MAX_GPUS = 64
 _MAX_PID = 1 << 22
 _CONNECTING = (Op.RENDEZVOUS, Op.CREATE_GROUP)
 HOST = storable(socket.gethostname(), 200)
@@ -191,6 +192,7 @@ class JoinedRank(LaunchedRank):
             self.identity = plugin_process(self.identity, join.variables)
         self.plugin = PluginFiles(path, ring)
         self.new_metadata = [self.identity]
+        self.gpus: tuple[GpuNote, ...] = ()
         self.connecting_since_us = 0
         self.waiting_since_us = 0  # in an operation on its device, if that is long
         self._overflows = dict.fromkeys(OVERFLOWS, 0)  # as last reported
@@ -327,6 +329,8 @@ class JoinedRank(LaunchedRank):
             try:
                 if kind == "thread":
                     self.threads.add_thread(parse(ThreadNote, body, kind))
+                elif kind == "gpu":
+                    self.gpus = tuple({*self.gpus[:_MAX_GPUS], parse(GpuNote, body, kind)})
                 elif kind == "thread_dump":
                     self._stacks.inside = parse(ThreadDump, body, kind)
                     self._report_stack()

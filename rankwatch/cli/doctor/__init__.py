@@ -48,6 +48,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _checks(args: argparse.Namespace) -> Iterator[Check]:
+    from rankwatch.cli.doctor.hardware import check_hardware
     from rankwatch.cli.doctor.hook import check_hook, check_native, check_plugin
     from rankwatch.cli.doctor.network import check_server
     from rankwatch.cli.doctor.node import check_ring, check_stacks
@@ -57,6 +58,7 @@ def _checks(args: argparse.Namespace) -> Iterator[Check]:
     yield check_stacks()
     yield (native := check_native())
     yield check_plugin()
+    yield from check_hardware()
     if ring.result == "fail":
         yield Check("hook", "skip", "it needs a ring")
     else:

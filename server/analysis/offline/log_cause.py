@@ -31,7 +31,7 @@ class Strength(IntEnum):
     EXCEPTION = auto()
     SIGNAL = auto()
     UNPLACED_EXCEPTION = auto()  # of no known rank, or printed while the job was being stopped
-    XID_BY_BUS = auto()  # the GPU is the rank's, but the error may be from another time
+    XID_BY_BUS = auto()  # of the rank's GPU and of the job's time, but not under its pid
     NETWORK = auto()
     EXIT_STATUS = auto()
     # From here on, a finding from the ranks' collectives says more.

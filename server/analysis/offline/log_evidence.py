@@ -47,6 +47,7 @@ class LoggedFailure(LoggedProcess):
     is_last: bool = False  # its file ends soon after it
     is_quoted: bool = False  # by a launcher, which may leave out other ranks' exceptions
     is_late: bool = False  # it was printed after a launcher had begun to stop the job
+    may_be_old: bool = False  # an Xid of a rank's GPU that no pid or time ties to this job
     suspects: frozenset[int] = frozenset()  # the ranks that it may be of, if `rank` is unknown
 
     @property
@@ -81,7 +82,10 @@ class LogEvidence:
     def add(self, failure: LoggedFailure) -> bool:
         """Keeps a failure, unless it repeats one. Returns True, as a reader does for its lines."""
         who = (failure.rank, failure.host, failure.pid, failure.bus, failure.task)
-        key = (failure.line.file, failure.source, failure.message, *who)
+        # A kernel's log goes back weeks, so an old line must not hide the same one of this job.
+        is_dated = failure.source == "kernel" and failure.has_own_time
+        minute = failure.at_us // 60_000_000 * is_dated
+        key = (failure.line.file, failure.source, failure.message, minute, *who)
         if key not in self._seen and len(self.failures) < _MAX_FAILURES:
             self._seen.add(key)
             self.failures.append(failure)

@@ -25,6 +25,10 @@ _MAX_LINES = 6
 _MAX_WAIT_LINES = 2
 _MAX_RANKS = 16
 _PEER = re.compile(r"(?:from peer|[cC]onnect to) ([\w.:%-]+)<")
+_MAY_BE_OLD = (
+    " That may be a GPU of this job, but neither a pid nor a time ties the line to this run. "
+    "`dmesg -T` and `journalctl -k` print dates."
+)
 _SYSTEM = ("kernel", "scheduler")
 _KINDS = {"network": "transport", "setup": "startup", "rendezvous": "startup", "timeout": "stall"}
 
@@ -118,7 +122,8 @@ def _finding_of(
     if reason.message.startswith("Xid"):
         where = {"host": reason.host or hosts.get(reason.rank), "device": reason.bus}
         code = {"source": "xid", "code": int(reason.message.split()[1]), "text": reason.line.text}
-        evidence["hardware"] = [where | code]
+        ranks = [] if reason.rank is None else [reason.rank]
+        evidence["hardware"] = [where | code | {"blame": reason.blame, "ranks": ranks}]
     finding = Finding(
         kind=kind,
         culprits=culprits,
@@ -245,6 +250,7 @@ def _unused_statements(log: LogEvidence, shown: list[dict[str, Any]], is_stated:
         if is_statement and each.known and each.known.meaning not in notes:
             what = f"{each.message} on GPU {each.bus}, " * each.message.startswith("Xid")
             text = f"{each.line.file}:{each.line.line} also says: {what}{each.known.meaning}."
+            text += _MAY_BE_OLD * each.may_be_old
             notes[each.known.meaning] = "" if asdict(each.line) in shown else text
     doubtful = [each for each in log.failures if each.error and not each.is_certain]
     for each in doubtful[-1:] if not is_stated else ():

@@ -1,4 +1,5 @@
 // The driver's API, as far as PyTorch, NCCL and rankwatch use it.
+#include <cstdio>
 #include <cstring>
 
 #include "device.h"
@@ -65,6 +66,14 @@ int cuDeviceGetUuid(char uuid[16], int device) {
   if (const int status = check_device(device)) return status;
   memset(uuid, 0, 16);
   uuid[0] = physical_device(device) + 1;
+  return SUCCESS;
+}
+
+int cuDeviceGetUuid_v2(char uuid[16], int device) { return cuDeviceGetUuid(uuid, device); }
+
+int cuDeviceGetPCIBusId(char* id, int length, int device) {
+  if (const int status = check_device(device)) return status;
+  snprintf(id, length, "0000:%02X:00.0", FIRST_PCI_BUS + physical_device(device));
   return SUCCESS;
 }
 

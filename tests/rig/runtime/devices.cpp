@@ -1,7 +1,6 @@
 // The runtime's API: devices and errors.
 #include <driver_types.h>
 
-#include <cstdio>
 #include <cstring>
 #include <utility>
 
@@ -68,9 +67,7 @@ int cudaDeviceGetAttribute(int* value, int attribute, int device) {
 }
 
 int cudaDeviceGetPCIBusId(char* id, int length, int device) {
-  if (const int status = check_device(device)) return remember(status);
-  snprintf(id, length, "0000:%02X:00.0", FIRST_PCI_BUS + physical_device(device));
-  return SUCCESS;
+  return remember(cuDeviceGetPCIBusId(id, length, device));
 }
 
 int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {

@@ -52,6 +52,7 @@ ADDRESS = f"{nccl_prefix(2)}Bootstrap : Using eth0:192.0.2.11<0>"
 NAME_A_HOST = ("mpirun", "pdsh", "kubernetes", "ray")
 HUNG = nccl_job(0) + timeouts(RANKS)
 SYSLOG = "Mar 21 02:00:00 {} kernel: "
+NODE_1 = SYSLOG.format("node1")
 MISSING = ["#0-0 (7be1) INCOMPLETE", "  Missing communicator data from 1 rank"]
 RANK_2 = "-- GPU 0 managed by process 102 on node 192.0.2.11"
 BEHIND = [
@@ -183,12 +184,21 @@ CAUSES = {
         "illegal memory",
     ),
     "Xid, by pid": ([*HUNG, xid(79, 2, pid=102)], DEAD, "Xid 79 on GPU 0000:12:00: the GPU has"),
-    "Xid, by bus": ([*HUNG, xid(48, 2)], DEAD, "double-bit"),
-    "Xid explains an abort": ([*nccl_job(0), *torchrun({2: -6}), xid(48, 2)], DEAD, "Xid 48"),
+    "Xid, by bus and time": ([*HUNG, xid(48, 2, prefix=NODE_1)], DEAD, "double-bit"),
+    "Xid, by bus alone": ([*HUNG, xid(48, 2)], ("transport", []), "all_reduce"),
+    "Xid explains an abort": (
+        [*nccl_job(0), *torchrun({2: -6}), xid(48, 2, pid=102)],
+        DEAD,
+        "Xid 48",
+    ),
     "Xid, under a neighbour's pid": ([*HUNG, xid(79, 2, pid=103)], DEAD, "Xid 79"),
     "Xid, in syslog": ([*HUNG, xid(95, 2, prefix=SYSLOG.format("node1"))], DEAD, "Xid 95"),
     "Xid explains an exception": (
-        [*nccl_job(0), *traceback_of(2, "RuntimeError: CUDA error: unknown error"), xid(79, 2)],
+        [
+            *nccl_job(0),
+            *traceback_of(2, "RuntimeError: CUDA error: unknown error"),
+            xid(79, 2, pid=102),
+        ],
         DEAD,
         "fallen off",
     ),
@@ -345,7 +355,7 @@ def test_an_xid_says_whose_fault_it_is(judge, code, blame):
 
 def test_hosts_share_pci_addresses(tmp_path):
     job = text(line.replace("busId 12", "busId 10") for line in HUNG)
-    write(tmp_path, {"job.out": job, "dmesg.txt": xid(79, 0)})
+    write(tmp_path, {"job.out": job, "dmesg.txt": xid(79, 0, prefix="[Sat Mar 21 02:00:00 2026] ")})
     health = analyze(tmp_path)
     assert verdict(health) == [("transport", [])]
     assert "dmesg.txt:1 also says: Xid 79" in health["note"]
@@ -353,6 +363,23 @@ def test_hosts_share_pci_addresses(tmp_path):
     health = analyze(tmp_path)
     assert verdict(health) == [DEAD]
     assert "check that it is of this run" in health["findings"][0]["advice"]
+
+
+@pytest.mark.parametrize("job", [HUNG, [*nccl_job(0), *torchrun({2: -6})]])
+@pytest.mark.parametrize("prefix", ["[912.1] ", "Mar 20 11:00:00 node1 kernel: "])
+@pytest.mark.parametrize("pid", [None, 777])
+def test_an_xid_that_fits_only_by_its_bus_id_is_noted_and_not_blamed(tmp_path, job, prefix, pid):
+    without = analyze(write(tmp_path, {"job.out": text(job)}))["findings"]
+    health = analyze(write(tmp_path, {"dmesg-node1.txt": xid(79, 2, pid=pid, prefix=prefix)}))
+    assert [each["summary"] for each in health["findings"]] == [each["summary"] for each in without]
+    assert "hardware" not in health["findings"][0]["evidence"]
+    if job is HUNG:
+        assert "neither a pid nor a time ties the line to this run" in health["note"]
+
+
+def test_an_old_xid_does_not_hide_the_same_one_of_this_job(judge):
+    old = xid(79, 2, prefix="Feb  2 02:00:00 node1 kernel: ")
+    assert verdict(judge([*HUNG, old, xid(79, 2, prefix=NODE_1)])) == [DEAD]
 
 
 def test_an_xid_of_another_day_is_left_out(tmp_path):

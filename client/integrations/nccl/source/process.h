@@ -45,6 +45,28 @@ inline int current_device() {
   return device;
 }
 
+// The fields of a `gpu` note on this device, or nothing if the driver does not give them.
+inline std::string describe_gpu(int device) {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  if (!driver) return "";
+  const auto get_bus =
+      reinterpret_cast<int (*)(char*, int, int)>(dlsym(driver, "cuDeviceGetPCIBusId"));
+  const auto get_uuid =
+      reinterpret_cast<int (*)(uint8_t*, int)>(dlsym(driver, "cuDeviceGetUuid_v2"));
+  char bus[32] = {};
+  uint8_t bytes[16] = {};
+  const bool is_known =
+      get_bus && get_uuid && !get_bus(bus, sizeof bus - 1, device) && !get_uuid(bytes, device);
+  dlclose(driver);
+  std::string uuid;
+  for (int index = 0; index < 16; ++index) {
+    if (index >= 4 && index <= 10 && index % 2 == 0) uuid += '-';
+    for (const int digit : {bytes[index] >> 4, bytes[index] & 15})
+      uuid += "0123456789abcdef"[digit];
+  }
+  return is_known ? "\"bus\":" + quoted(bus) + ",\"uuid\":" + quoted(uuid) : "";
+}
+
 inline int parent_of(int pid) {
   char text[512] = {};
   const int file = open(("/proc/" + std::to_string(pid) + "/stat").c_str(), O_RDONLY | O_CLOEXEC);

@@ -5,6 +5,15 @@
 
 namespace rankwatch {
 
+// Opens it each time: a descriptor that the program closed could come to mean its own file.
+inline bool append_line(const std::string& path, const std::string& line) {
+  const int file = open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+  if (file < 0) return false;
+  const bool is_written = write(file, line.data(), line.size()) == ssize_t(line.size());
+  close(file);
+  return is_written;
+}
+
 class RankFiles {
  public:
   // For a process that only the plugin watches. `launch` is empty if the launcher tells it.
@@ -28,11 +37,8 @@ class RankFiles {
 
   void note(const char* kind, const std::string& fields) {
     const std::string line = "[\"" + std::string(kind) + "\",{" + fields + "}]\n";
-    // Opened each time: a descriptor that the program closed could come to mean its own file.
-    const int file = open(notes_path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
     const bool fits = (notes_bytes_ += line.size()) <= MAX_NOTES_BYTES;
-    const bool is_written = fits && write(file, line.data(), line.size()) == ssize_t(line.size());
-    if (file >= 0) close(file);
+    const bool is_written = fits && append_line(notes_path_, line);
     if (is_written || !ring) return;
     const Guard guard(Ring::mutex);
     ring->count(Word::LOST, 1);

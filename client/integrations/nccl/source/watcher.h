@@ -1,6 +1,8 @@
 // Decides which rank a communicator belongs to, whether a hook records it already, and so which
 // events NCCL must send. It hands the events to events.h and links.h.
 #pragma once
+#include <set>
+
 #include "events.h"
 #include "links.h"
 #include "process.h"
@@ -63,6 +65,8 @@ class Watcher {
       }
       record(added);
     }
+    if (has_hook_ || added.recorded)
+      note_gpu(has_hook_ ? hook_stem_ : added.recorded->rank->stem, added.device);
     if (info.hosts > 1 && (has_hook_ || added.recorded)) {
       links_.open(has_hook_ ? hook_stem_ : added.recorded->rank->stem);
       added.global_rank = (has_hook_ ? hook_place_ : added.recorded->rank->place).rank;
@@ -246,6 +250,13 @@ class Watcher {
     communicator.owner = Owner::PLUGIN;
   }
 
+  // Tells the agent whose health to watch. A hook's notes take it too: each line is one append.
+  void note_gpu(const std::string& stem, int device) {
+    if (!noted_gpus_.emplace(stem, device).second) return;
+    const std::string fields = describe_gpu(device);
+    if (!fields.empty()) append_line(stem + NOTES_SUFFIX, "[\"gpu\",{" + fields + "}]\n");
+  }
+
   // NCCL does not tell who the other members are, so the server joins their notes.
   static void describe(const Communicator& communicator, RankFiles& rank) {
     const std::string id = std::to_string(communicator.group);
@@ -273,6 +284,7 @@ class Watcher {
   }
 
   static constexpr int ANY_DEVICE = -1;
+  std::set<std::pair<std::string, int>> noted_gpus_;
 
   const pid_t pid_ = getpid();
   std::mutex setup_mutex_;  // for what touches files; taken before Ring::mutex

@@ -44,7 +44,8 @@ class LogReader(FileReader):
         for reader in self._readers:
             reader.end_file(cursor)
         own = self.logged.failures[failures:]
-        if cursor.first_us and not (own and all(each.source == "kernel" for each in own)):
+        is_kernel_log = own and not cursor.stamps and all(each.source == "kernel" for each in own)
+        if cursor.first_us and not is_kernel_log:
             self.logged.times_us += [cursor.first_us, cursor.last_us] * found
         if damaged := sum(reader.damaged_lines for reader in self._readers) - damaged:
             source.report.add_problem(f"{damaged:,} of its lines on collectives are damaged")

@@ -14,7 +14,8 @@ from rankwatch.server.analysis.offline.log_evidence import (
     short_host,
 )
 
-_DAY_US = 86_400_000_000
+_HOUR_US = 3_600_000_000
+_DAY_US = 24 * _HOUR_US
 _YEAR_US = 365 * _DAY_US
 
 
@@ -38,11 +39,24 @@ def _is_of_another_day(failure: LoggedFailure, log: LogEvidence) -> bool:
     """A kernel log goes back weeks. Time zones may differ, and many logs leave out the year."""
     if failure.source != "kernel" or not failure.has_own_time or not log.times_us:
         return False
-    first_us, last_us = min(log.times_us) - _DAY_US, max(log.times_us) + _DAY_US
-    is_other = (failure.at_us - first_us) % _YEAR_US > last_us - first_us
+    is_other = not _is_between(
+        failure.at_us, min(log.times_us) - _DAY_US, max(log.times_us) + _DAY_US
+    )
     if is_other:
         log.note("Errors in the kernel log from other days than the job's were left out.")
     return is_other
+
+
+def _is_of_the_job_s_end(failure: LoggedFailure, log: LogEvidence) -> bool:
+    """The job's last line may be its timeout, which comes long after the fault."""
+    if not failure.has_own_time or not log.times_us:
+        return False
+    end_us = max(log.times_us)
+    return _is_between(failure.at_us, end_us - _HOUR_US, end_us + _HOUR_US // 6)
+
+
+def _is_between(at_us: int, first_us: int, last_us: int) -> bool:
+    return (at_us - first_us) % _YEAR_US <= last_us - first_us
 
 
 def _index(
@@ -111,6 +125,9 @@ class _Resolver:
         failure.host = failure.host or self._host_of_file[path]
         by_pid = self._on_host(self._by_pid.get(failure.pid, set()), failure.host)
         by_bus = self._on_host(self._by_bus.get(failure.bus, set()), failure.host)
+        if not by_pid and not _is_of_the_job_s_end(failure, self._log):
+            failure.may_be_old = bool(by_bus)
+            return set()
         # A lost GPU is reported under the pid of whichever process touched it.
         ranks = by_pid & by_bus or by_bus or by_pid
         # Hosts have the same PCI addresses, so the line must be known to be of the rank's host.

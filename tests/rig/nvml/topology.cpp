@@ -3,19 +3,13 @@
 #include <cstring>
 
 #include "../device/device.h"
+#include "nvml.h"
 
 namespace rig {
 namespace {
 
-// A device's handle is its index plus one, so that none is null.
-using NvmlDevice = uintptr_t;
 constexpr int NVML_P2P_NOT_SUPPORTED = 5;
 constexpr size_t PCI_INFO_BYTES = 68;
-
-int answer(int* target, int value) {
-  *target = value;
-  return SUCCESS;
-}
 
 }  // namespace
 
@@ -23,6 +17,7 @@ extern "C" {
 
 int nvmlInit() { return SUCCESS; }
 int nvmlInit_v2() { return SUCCESS; }
+int nvmlInitWithFlags(unsigned) { return SUCCESS; }
 int nvmlShutdown() { return SUCCESS; }
 const char* nvmlErrorString(int) { return "not modelled"; }
 
@@ -34,6 +29,10 @@ int nvmlDeviceGetHandleByIndex(unsigned index, NvmlDevice* device) {
 int nvmlDeviceGetHandleByPciBusId(const char* id, NvmlDevice* device) {
   const long bus = strtol(strchr(id, ':') + 1, nullptr, 16);
   return nvmlDeviceGetHandleByIndex(bus - FIRST_PCI_BUS, device);
+}
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char* id, NvmlDevice* device) {
+  return nvmlDeviceGetHandleByPciBusId(id, device);
 }
 
 int nvmlDeviceGetCount_v2(int* count) { return answer(count, INSTALLED_DEVICES); }
