@@ -73,7 +73,7 @@ def test_a_real_memory_limit_is_named_live_after_a_restart_and_in_the_recording(
         )
         job.rank(0).terminate()
         assert_nothing_left(job)
-    assert main(["analyze", str(tmp_path / "recording"), "--json"]) == 3
+    assert main(["analyze", str(tmp_path / "recording"), "--json"]) == 0
     for finding in (live, death_in(health), death_in(json.loads(capsys.readouterr().out))):
         assert finding["culprits"] == [1]
         assert finding["summary"].endswith("killed by the cgroup's memory limit (300 MiB).")

@@ -10,6 +10,7 @@ from rankwatch.server.importers.formats.logs.prefixes import process_of
 from rankwatch.server.importers.reader import LineReader
 
 _HOST = re.compile(r"(?<!\S)([\w.-]{1,200}) kernel: ")
+_SINCE_BOOT = re.compile(r"\[ *\d{1,8}\.\d{1,6}\] ")
 
 
 class KernelReader(LineReader):
@@ -26,4 +27,6 @@ class KernelReader(LineReader):
         clock = cursor.first_us, cursor.last_us, cursor.stamps
         failure = cursor.failure("kernel", line, message, process)
         cursor.first_us, cursor.last_us, cursor.stamps = clock  # it does not tell when the job ran
+        # A time before dmesg's seconds since boot is when a job printed the line.
+        failure.has_own_time &= bool(named) or not _SINCE_BOOT.search(line)
         return self.logged.add(failure)
