@@ -119,7 +119,8 @@ def _details(finding: Mapping[str, Any]) -> Iterator[str]:
         yield f"{line['file']}:{line['line']}: {line['text']}"
     # Of imported logs, an Xid's line is among those above.
     for entry in [] if evidence.get("lines") else (evidence.get("hardware") or [])[:_SHOWN_FAULTS]:
-        yield f"{entry['source']}: {entry['text']}"
+        if entry["text"] not in finding["summary"]:
+            yield f"{entry['source']}: {entry['text']}"
     for field in ("culprits", "waiting"):
         if finding.get(field):
             yield f"{field}: {format_ranks(finding[field], strides=False)}"
