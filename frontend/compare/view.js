@@ -42,7 +42,7 @@ function Headlines({ data }) {
     after != null &&
     html`${signed(after - before, data)} <small>${arrow(time(before), time(after))}</small>`;
   const pairs = [
-    [unit === "step" ? "Mean step" : "Time for each call", unit !== "second" && tile(base.step_ms, run.step_ms)],
+    [unit === "step" ? "Mean step" : "Mean round", unit !== "second" && tile(base.step_ms, run.step_ms)],
     ["Median step", tile(base.median_step_ms, run.median_step_ms)],
     ...partsOf(data)
       .toReversed()
@@ -73,7 +73,7 @@ function Charts({ data }) {
 }
 
 /** @param {Comparison} data */
-const forEach = ({ unit }) => `For each ${unit}`;
+const forEach = ({ unit }) => (unit === "step" || unit === "second" ? `For each ${unit}` : "For each round");
 
 /** @param {Props} props */
 function Sites({ data }) {
@@ -127,7 +127,7 @@ function Ranks({ data }) {
 /** What was measured of a run. @param {ComparedRun} run @param {string} unit */
 function describeRun({ world_size, units, start_us, end_us, includes_warm_up }, unit) {
   const length = formatDuration((end_us - start_us) / 1e6);
-  const counted = unit === "second" ? length : `${formatCount(Math.round(units))} ${unit === "step" ? "steps" : "calls"} in ${length}`;
+  const counted = unit === "second" ? length : `${formatCount(Math.round(units))} ${unit === "step" ? "steps" : "rounds"} in ${length}`;
   return `${plural(world_size, "rank")}, ${counted} from ${formatMoment(start_us)}, ${includes_warm_up ? "with" : "after"} its warm-up`;
 }
 

@@ -28,8 +28,8 @@ function findStopUs({ findings, status }, { spans, heatmap }) {
   if (!cause || (cause.category === "error" && !cause.halts && status !== "failed")) return null;
   const calls = spans.filter((span) => !isMark(span) && (span.open || !isLifecycle(span)));
   if (calls.length) return calls.reduce((last, span) => Math.max(last, span.start_us), 0);
-  // The survivors of a failure may linger for long without communicating.
-  return status === "failed" && !heatmap ? cause.opened_us : null;
+  // A job that has stalled as a whole, or the survivors of a failure, may not communicate for long.
+  return heatmap ? null : cause.began_us;
 }
 
 /**

@@ -53,13 +53,12 @@ class Difference:
                 "These runs do not both mark steps, and no call recurs in both. So only their "
                 "shares of time can be compared."
             )
-        subject = "A step" if self.unit == "step" else f"The time for each {self.unit}"
-        verb = "takes" if self.unit == "step" else "is"
+        subject = "A step" if self.unit == "step" else f"A round of the {self.unit}"
         before, after = _time(before_ms), _time(after_ms)
         if not self.change_ms:
-            return f"{subject} {verb} about as long: {after}, against {before}."
+            return f"{subject} takes about as long: {after}, against {before}."
         headline = (
-            f"{subject} {verb} {after}, {'up' if self.change_ms > 0 else 'down'} from {before} "
+            f"{subject} takes {after}, {'up' if self.change_ms > 0 else 'down'} from {before} "
             f"({self.change_ms / before_ms:+.0%})."
         )
         return " ".join([headline, *map(wording.sentence, self._causes())])

@@ -41,8 +41,9 @@ def read_performance(
     end_us = max(windows.rollups.last_us + SKEW_US, start_us + 1) if end_us is None else end_us
     sums = exact or windows.from_rollups(start_us, end_us)
     steps = windows.steps(start_us, end_us)
-    # A rank that makes no call in a short window computes throughout.
-    ranks = sums.ranks if exact else sums.ranks[sums.ranks["operations"] > 0]
+    ranks = sums.ranks[(sums.ranks["operations"] > 0) | (sums.ranks["waiting_us"] > 0)]
+    if exact and len(ranks):  # beside those, a rank that makes no call computes throughout
+        ranks = sums.ranks
     parts_us = time_parts_us(ranks, sums.length_us)
     all_us = float(sum(part.sum() for part in parts_us.values()))
     records = records_touching(reader, job, sums.start_us, sums.end_us)

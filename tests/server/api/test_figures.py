@@ -86,6 +86,7 @@ def test_a_zoom_into_a_hang_counts_the_open_waits(api):
     run.report(20 * SECOND_US, open=[open_event(0, 2, 2 * SECOND_US)])
     answer = run.get("performance", start_us=SECOND_US, end_us=11 * SECOND_US)
     assert (answer["operations"], answer["ranks"]["waiting"]) == (0, [0.9, 0])
+    assert run.get("performance", start_us=SECOND_US, end_us=2 * SECOND_US)["shares"] is None
 
 
 @pytest.mark.parametrize("window", [{}, {"start_us": 2 * SECOND_US, "end_us": 6 * SECOND_US}])
