@@ -62,15 +62,18 @@ class Shutdown:
                 self._warn_through_ranks(own)
                 continue
             earlier = self._sent.get(address, AgentStatus())
-            attempts = (each.pending(stream).attempt for each in self._senders for stream in own)
+            queues = [each.pending(stream) for each in self._senders for stream in own]
+            attempt = max([earlier.attempt, *(each.attempt for each in queues)])
+            verdicts = (each.verdict for each in queues if each.attempt == attempt)
             is_over = all(stream.is_over for stream in own)
             report = AgentStatus(
-                attempt=max([earlier.attempt, *attempts]),
+                attempt=attempt,
                 has_rank_0=any(0 in stream.ranks for stream in own),
                 is_over=is_over,
                 is_final=is_over and all(each.is_done_or_stuck(own) for each in self._senders),
                 messages=self._messages(address, own) if is_over else [],
                 kill=self._kills.get(address, ""),
+                verdict=max(verdicts, default=""),
             )
             if report != self._sent.get(address):
                 self._sent[address] = report

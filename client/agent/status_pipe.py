@@ -18,6 +18,7 @@ class AgentStatus:
     is_final: bool = False  # and waiting for the agent will bring nothing more
     messages: list[str] = field(default_factory=list)
     kill: str = ""  # what to tell the user, if the agent has killed the latest ranks
+    verdict: str = ""  # of that attempt, if the server's last answer had one
 
 
 class StatusListener:

@@ -8,10 +8,12 @@ from typing import Any
 
 from rankwatch.cli.blind_spots import BlindSpotReporter
 from rankwatch.cli.local_server import LocalServer
+from rankwatch.cli.relayed_verdicts import RelayedVerdicts
 from rankwatch.cli.remote import RemoteError, get_json, job_path
 from rankwatch.client.agent.status_pipe import StatusListener
 from rankwatch.client.settings import Settings
 from rankwatch.protocol.endpoint import finding_page_url
+from rankwatch.protocol.teams import NO_TEAM
 
 _PERIOD_S = 0.5
 _RANKS_PER_SECOND_OF_PERIOD = 64
@@ -45,6 +47,7 @@ class HealthPoller:
         self._announced: set[tuple[int, int, str]] = set()
         self._blind_spots = BlindSpotReporter(say)
         self._latest: Health | None = None
+        self._relayed: RelayedVerdicts | None = None  # once the token turns out unable to read
         self._closing = threading.Event()
         self._last_poll_until_s = 0.0
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -60,7 +63,7 @@ class HealthPoller:
         if self._settings.server:
             self._thread.start()
 
-    def close(self, deadline_s: float) -> None:
+    def close(self, deadline_s: float, *, has_failed: bool = False) -> None:
         """Poll a last time, and print the verdict if there is one."""
         self._last_poll_until_s = min(deadline_s, time.monotonic() + _LAST_POLL_S)
         self._closing.set()
@@ -69,6 +72,8 @@ class HealthPoller:
             self._thread.join(max(0.0, deadline_s - time.monotonic()))
         self._check_server()
         self._blind_spots.close()
+        if self._relayed is not None:
+            self._relayed.close(self._listener.latest(), has_failed)
         if (health := self._latest) is None:
             return
         if summaries := [each["summary"] for each in health["findings"] if each["open"]]:
@@ -94,11 +99,16 @@ class HealthPoller:
         self._check_server()
         settings = self._settings
         report = self._listener.latest()
+        if self._relayed is not None:
+            self._relayed.read(report)
+            return None
         if report and not report.attempt and self._has_answered:
             return None  # until our ranks report, the name may mean another run
         # Without an agent on this host, the latest attempt is all that we can ask for.
         attempt = report.attempt or None if report else None
-        path = job_path(settings.job, "health", attempt=attempt)
+        # A team's token implies its team. The administrator's must not find a team's namesake.
+        team = None if settings.team else NO_TEAM
+        path = job_path(settings.job, "health", attempt=attempt, team=team)
         try:
             health: Health = get_json(settings.server, path, settings.token, _REQUEST_LIMIT_S)
             self._has_answered = True
@@ -117,6 +127,8 @@ class HealthPoller:
             status = str(health["status"])
         except RemoteError as error:
             self._has_answered |= error.status == 404  # it does not know the job yet
+            if error.status == 403 and settings.team:
+                self._has_answered, self._relayed = True, RelayedVerdicts(settings, say)
             if error.status == 503:
                 self._blind_spots.read_outage(str(error), time.monotonic())
             return None

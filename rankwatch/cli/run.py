@@ -183,7 +183,9 @@ def execute(args: argparse.Namespace) -> int:
     ended_s = time.monotonic()
     report = supervisor.close(ended_s)
     is_stuck = report is not None and report.is_final and bool(report.messages)
-    poller.close(ended_s + (_STUCK_LIMIT_S if is_stuck else _CLOSING_LIMIT_S))
+    poller.close(
+        ended_s + (_STUCK_LIMIT_S if is_stuck else _CLOSING_LIMIT_S), has_failed=status != 0
+    )
     for message in report.messages if report else ():
         say(message)
     if started is not None and poller.saw_job:

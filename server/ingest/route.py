@@ -19,6 +19,7 @@ from rankwatch.server.api.errors import error_response, unavailable_response
 from rankwatch.server.incidents import Reason
 from rankwatch.server.ingest.kill_order import with_kill_order
 from rankwatch.server.ingest.validate import sender_of
+from rankwatch.server.ingest.verdict import with_verdict
 from rankwatch.server.ingest.writer import BatchWriter, PendingBatch
 from rankwatch.server.metrics import Counters
 from rankwatch.server.monitor.event_reader import EventCache
@@ -94,6 +95,8 @@ class IngestRoute:
         answer = _acknowledgement(
             result.attempt, hang_after_s, result.new_stream, period_s, is_large
         )
+        if result.verdict:
+            answer = with_verdict(answer, result.verdict)
         return with_kill_order(answer, result) if result.kill_order else answer
 
     async def _read_body(self, receive: Receive, chunks: list[bytes]) -> None:

@@ -21,6 +21,8 @@ from rankwatch.server.store.schema import REACH_BITS, arrivals, blocks, jobs, me
 from rankwatch.server.store.segments.placement import UploadedObject, place_blocks
 
 _CLOCK_SLACK_US = 60_000_000
+_MAX_TOLD_RANKS = 1024
+_TROUBLE = ("degraded", "hung", "failed", "unknown")
 # Built once: building a statement costs more than running it.
 _UPDATE_JOB = jobs.update().where(jobs.c.id == sa.bindparam("the_job"))
 _STORED_STATE = sa.select(streams.c.state).where(
@@ -166,6 +168,7 @@ class AttemptWriter:
             new_blocks=len(fresh),
             new_events=sum(block.events for block in fresh),
             kill_order=job.kill_order,
+            verdict=_verdict_for(job, batch) if job.team and job.summary else None,
         )
 
     def flush(self) -> None:
@@ -265,6 +268,13 @@ def _job_changes(arrival: Arrival) -> dict[str, int]:
         "first_event_us": arrival.first_event_us,
         "updated_us": arrival.updated_us,
     }
+
+
+def _verdict_for(job: Job, batch: ValidBatch) -> str | None:
+    """For a host with ranks in a job that is in trouble. Of a large job, only for rank 0's."""
+    ranks = batch.joined_ranks
+    is_told = 0 in ranks or (bool(ranks) and job.world_size <= _MAX_TOLD_RANKS)
+    return f"{job.status}: {job.summary}" if is_told and job.status in _TROUBLE else None
 
 
 def _as_one_run(ranks: frozenset[int]) -> str | None:

@@ -146,3 +146,4 @@ class WriteResult(NamedTuple):
     new_blocks: int
     new_events: int
     kill_order: str | None = None
+    verdict: str | None = None  # the status and the top finding, for the host to print

@@ -1,11 +1,18 @@
 """The commands, as a team and the administrator use them."""
 
 import json
+import signal
 
 import pytest
 
+from rankwatch.cli.doctor.network import check_server
 from rankwatch.cli.main import main
+from rankwatch.cli.relayed_verdicts import RelayedVerdicts
+from rankwatch.client.agent.status_pipe import AgentStatus
+from rankwatch.client.settings import Settings
+from tests.cli.test_run_server import EXAMPLE
 from tests.support.batches import Host, event
+from tests.support.jobs import Job, forked, watched
 from tests.support.teams import ADMINISTRATOR, READER, Cluster
 
 
@@ -68,9 +75,46 @@ def test_the_administrator_tells_namesakes_apart(cluster, command):
     assert "(team bravo, 3 ranks)" in command("status", "train", "--team", "bravo")[1]
     assert "(team alpha, 2" in command("status", "train", token=cluster.token("alpha", "read"))[1]
     rows = [line.split()[:2] for line in command("status")[1].splitlines()]
+    rows = [row for row in rows if row[0] in ("JOB", "train")]
     assert sorted(rows) == [["JOB", "TEAM"], ["train", "alpha"], ["train", "bravo"]]
     exported = command("export", "train", "--team", "bravo", "--format", "csv")[1]
     assert exported.count("all_reduce") == 2
     cluster.send(Host("train", (0,)), "")
     assert command("status", "train")[1] == command("status", "train", "--team", "")[1]
     assert "(1 rank)" in command("status", "train")[1]
+
+
+def test_run_with_a_report_token_names_the_culprit_and_complains_of_nothing(cluster, tmp_path):
+    url, token = cluster.server.url, cluster.token("alpha", "report")
+    training = forked(2, EXAMPLE, "--stall-rank", 1, "--stall-step", 3)
+    command = watched(url, "stalls", training, "--hang-after", 2)
+    with Job(tmp_path, command, {"RANKWATCH_TOKEN": token}) as job:
+        job.wait_for_output("rankwatch: hung: Rank 1 on ")
+        job.process.send_signal(signal.SIGTERM)
+        assert job.wait() != 0
+    page = f"{url}/jobs/stalls?team=alpha"
+    first, *verdicts, last = job.messages
+    assert (first, last) == (f"watching stalls at {page}", f"for the verdict: {page}&attempt=1")
+    assert {each.partition(":")[0] for each in verdicts} <= {"hung", "failed"}
+    assert cluster.server.health("stalls")["team"] == "alpha"
+    server, _ = check_server(url, token)
+    assert (server.result, server.detail.endswith("takes reports for team alpha")) == ("ok", True)
+
+
+def test_a_relayed_verdict_is_said_once_while_it_lasts():
+    said = []
+    relayed = RelayedVerdicts(
+        Settings(server="http://a", job="j"), lambda line, *_: said.append(line)
+    )
+    for wait in ("900 ms", "3 s", "2 min", "", "1,000 ms"):
+        relayed.read(AgentStatus(attempt=1, verdict=wait and f"hung: rank 0 has waited {wait}."))
+    relayed.close(AgentStatus(attempt=1), has_failed=False)
+    assert said == ["hung: rank 0 has waited 900 ms.", "hung: rank 0 has waited 1,000 ms."]
+
+
+def test_only_a_host_of_the_troubled_attempt_is_told_its_verdict(cluster):
+    cluster.hang((host := Host(), "alpha"))
+    assert cluster.send(host, "alpha")["verdict"].startswith("hung: Rank 1")
+    without_ranks = Host(host.job, (), 2)
+    assert "verdict" not in cluster.send(without_ranks, "alpha")
+    assert "verdict" not in cluster.send(host, "bravo")

@@ -90,6 +90,7 @@ class HttpDestination:
                     attempt=int(answer["attempt"]),
                     new_stream=bool(answer["new_stream"]),
                     wants_summaries=bool(answer.get("wants_summaries")),
+                    verdict=str(answer.get("verdict") or ""),
                     kill_order=parse(KillOrder, order, "the order") if order else None,
                 )
                 self._confirm()

@@ -39,6 +39,7 @@ class DestinationQueue:
         self.has_new_state = True  # a state that is newer than the last one taken
         self.attempt = 0  # as the server numbers them
         self.kill_order: KillOrder | None = None  # from the last answer
+        self.verdict = ""  # likewise
         self.was_acknowledged = False
         self.flushed_ranks: set[int] = set()  # ranks whose final report was acknowledged
         self.losses = Losses()  # of this destination alone

@@ -36,6 +36,7 @@ class Acknowledgement:
     wants_metadata: bool = False  # it asks for all of them again
     wants_summaries: bool = False
     kill_order: KillOrder | None = None
+    verdict: str = ""
 
 
 class Failure(Enum):
@@ -174,6 +175,7 @@ class Sender:
             stream.queue.resend_metadata(pending)
         pending.was_acknowledged = True
         pending.attempt, pending.kill_order = answer.attempt, answer.kill_order
+        pending.verdict = answer.verdict
         if not batch.behind:
             pending.flushed_ranks |= closing
         shortest_s, longest_s = _REPORT_PERIODS_S

@@ -7,6 +7,7 @@ from rankwatch import __version__
 from rankwatch.cli.doctor import Check
 from rankwatch.cli.remote import RemoteError, default_server, get_json, not_rankwatch, request_json
 from rankwatch.protocol.endpoint import INGEST_PATH
+from rankwatch.protocol.teams import team_of_token
 
 _TIMEOUT_S = 5.0
 _SAMPLES = 5
@@ -33,7 +34,8 @@ def check_server(named: str, token: str | None) -> Iterator[Check]:
     elif version != __version__:
         yield Check("server", "warn", detail, f"This node has {__version__}. Install one version.")
     else:
-        yield Check("server", "ok", f"{detail}, and takes reports")
+        owner = f" for team {team}" if named and (team := team_of_token(token)) else ""
+        yield Check("server", "ok", f"{detail}, and takes reports{owner}")
     yield _check_clock(ahead_ms, round_trip_ms / 2)
 
 
