@@ -135,6 +135,6 @@ export function JobPage({ job, team, attempt, query }) {
   }
   return html`
     <${Progress} data=${health} failure=${failure} what="the verdict" />
-    ${health && html`<${Attempt} key=${health.attempt} ...${{ health, query }} />`}
+    ${health && html`<${Attempt} key="${health.team} ${health.attempt}" ...${{ health, query }} />`}
   `;
 }
