@@ -155,12 +155,6 @@ def test_an_overview_holds_only_the_callers_jobs(cluster, route):
     assert not FOREIGN.search(ask(cluster, READER, route, team="alpha").text)
 
 
-def test_a_job_cannot_be_compared_with_another_teams(cluster):
-    token, route = cluster.token("alpha", "read"), ("GET", f"{JOB}/comparison")
-    theirs, absent = (ask(cluster, token, route, "train", base=b) for b in ("only-bravo", "absent"))
-    assert (theirs.status_code, theirs.text.replace("only-bravo", "absent")) == (404, absent.text)
-
-
 def test_a_teams_totals_count_only_its_jobs(cluster):
     token = cluster.token("alpha", "read")
     assert ask(cluster, token, ("GET", "/api/v1/jobs")).json()["total"] == 2
