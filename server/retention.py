@@ -125,7 +125,7 @@ class RetentionWorker(BackgroundService):
             has_grown = self._has_grown(self._swept_at_bytes, _SWEEPS_A_DATABASE)
             if not has_grown and time.monotonic() - swept_s < period_s:
                 continue
-            self._swept_at_bytes = self._counters.batch_bytes
+            self._swept_at_bytes = self._counters.total().batch_bytes
             try:
                 self.sweep(clock.now_us())
                 has_failed = False
@@ -295,7 +295,7 @@ class RetentionWorker(BackgroundService):
             self._must_reclaim, self._has_freed = True, False
             self._repeat(partial(reclaim, database, self._policy.max_bytes))
             self._must_reclaim, self._reclaimed_us = False, now_us
-            self._reclaimed_at_bytes = self._counters.batch_bytes
+            self._reclaimed_at_bytes = self._counters.total().batch_bytes
         released_us = self._reserve_released_us
         if released_us is not None and abs(now_us - released_us) >= _RESERVE_PERIOD_US:
             self._reserve_released_us = None if database.restore_reserve_table() else now_us
@@ -316,7 +316,7 @@ class RetentionWorker(BackgroundService):
     def _has_grown(self, since_bytes: int, parts: int) -> bool:
         """Whether one of so many parts of the size limit has arrived since."""
         max_bytes = self._policy.max_bytes
-        arrived_bytes = self._counters.batch_bytes - since_bytes
+        arrived_bytes = self._counters.total().batch_bytes - since_bytes
         return max_bytes is not None and arrived_bytes > max_bytes // parts
 
     def _repeat(self, step: Callable[[], bool]) -> None:

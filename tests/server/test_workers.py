@@ -21,6 +21,7 @@ from rankwatch.cli.main import main
 from rankwatch.protocol.batch import Origin, encode_batch
 from rankwatch.protocol.endpoint import INGEST_PATH
 from rankwatch.server.monitor.outage import OutageDetector
+from rankwatch.server.retention import RetentionPolicy, RetentionWorker
 from rankwatch.server.store import Store, availability
 from rankwatch.server.store.presence import Presence
 from rankwatch.server.workers import outages, supervisor
@@ -202,6 +203,15 @@ def test_a_replacement_keeps_the_counts_and_not_the_gauges():
     one.events, one.queued_bytes, other.events, other.queued_bytes = 5, 100, 7, 10
     SharedCounters(rows, 1).events += 1
     assert (other.events, other.total().events, other.total().queued_bytes) == (7, 13, 10)
+
+
+def test_what_the_workers_store_makes_a_sweep_due(api):
+    rows = create_rows(2)
+    policy = RetentionPolicy(keep_events_days=None, keep_jobs_days=None, max_bytes=1000)
+    retention = RetentionWorker(api.store, SharedCounters(rows, 0), policy)
+    assert not retention._has_grown(0, 10)
+    SharedCounters(rows, 1).batch_bytes += 101
+    assert retention._has_grown(0, 10)
 
 
 def test_an_outage_of_the_database_holds_for_all_processes(monkeypatch):
