@@ -5,7 +5,6 @@ import importlib.util
 import multiprocessing.util
 import os
 import platform
-import socket
 import sys
 import time
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from rankwatch.client.recorder.recorder import Recorder
 from rankwatch.client.recorder.ring_writer import RingWriter
 from rankwatch.client.recorder.step_counter import StepCounter
 from rankwatch.client.safety import guarded, warn_once
-from rankwatch.client.settings import Settings, reported_settings
+from rankwatch.client.settings import Settings, host_name, reported_settings
 from rankwatch.protocol.metadata import Ending, Loss, Process
 from rankwatch.protocol.names import storable
 from rankwatch.protocol.ring import Layout, Word
@@ -78,7 +77,7 @@ class Session:
     def report_process(self, hook: str, versions: dict[str, str]) -> None:
         self._process = Process(
             rank=self.recorder.rank,
-            host=storable(socket.gethostname(), 200),
+            host=host_name(),
             pid=os.getpid(),
             started_us=0,  # the agent reads it from outside
             hook=hook,

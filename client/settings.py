@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import socket
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -124,6 +125,11 @@ def _script_name(command: Sequence[str]) -> str:
             folder, file = os.path.split(word)
             return os.path.basename(folder) if file == "__main__.py" else file[:-3]
     return os.path.basename(words[0]) if words else ""
+
+
+def host_name() -> str:
+    """The name under which this host reports. A pod's own name does not tell its node."""
+    return storable(os.environ.get("RANKWATCH_NODE_NAME") or socket.gethostname(), 200)
 
 
 def reported_settings(environ: Mapping[str, str]) -> dict[str, str]:

@@ -83,6 +83,9 @@ spec:
           env:
             - {name: RANKWATCH_SERVER, value: "http://rankwatch:8642"}
             - {name: RANKWATCH_JOB, value: train}
+            - name: RANKWATCH_NODE_NAME  # so that faults count against the node, not the pod
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
             - name: RANKWATCH_TOKEN
               valueFrom:
                 secretKeyRef: {name: rankwatch-report, key: token}

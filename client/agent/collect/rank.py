@@ -1,7 +1,6 @@
 """Collects one rank's heartbeat, rows and metadata from its process and, once joined, its ring."""
 
 import os
-import socket
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,10 +18,10 @@ from rankwatch.client.agent.export.offsets import ReadOffsets
 from rankwatch.client.agent.losses import Cause, Losses
 from rankwatch.client.launch_key import launch_key
 from rankwatch.client.recorder.call_sites import CodeMap
+from rankwatch.client.settings import host_name
 from rankwatch.protocol.blocks import FormatError
 from rankwatch.protocol.masking import mask_fields, secrets_in
 from rankwatch.protocol.metadata import Ending, Loss, Metadata, Process
-from rankwatch.protocol.names import storable
 from rankwatch.protocol.parsing import parse, parse_metadata
 from rankwatch.protocol.ring import OVERFLOWS, GpuNote, ThreadDump, ThreadNote, Word
 from rankwatch.protocol.tables import Table
@@ -45,7 +44,7 @@ _KEPT_FAILURES = 16
 _MAX_GPUS = 64
 _MAX_PID = 1 << 22
 _CONNECTING = (Op.RENDEZVOUS, Op.CREATE_GROUP)
-HOST = storable(socket.gethostname(), 200)
+HOST = host_name()
 
 
 class LaunchedRank:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rankwatch.protocol.metadata import HardwareEvent
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Record
 from rankwatch.server.metrics import Counters
@@ -17,6 +18,7 @@ from tests.server.history.planted import (
     hardware_death,
     plant,
 )
+from tests.support.history import SECOND_US, Run
 
 PROGRAMS = ["bert", "llama", "vit", "whisper", "mamba", "clip"]
 ECC = {"type": "RuntimeError", "message": "CUDA error: uncorrectable ECC error encountered"}
@@ -56,6 +58,20 @@ def test_hardware_evidence_makes_its_host_suspect_for_a_week(each_api):
     ]
     sound = before["node-7"]
     assert [sound[key] for key in ("attempts", "faults", "suspect", "reasons")] == [1, 0, False, []]
+
+
+@pytest.mark.parametrize(("code", "expected"), [("79", ["node-1"]), ("31", [])])
+def test_an_agents_xid_reaches_the_list_through_the_monitor(api, code, expected):
+    run = Run(api, 3)
+    at_us, line = run.local_us(1, SECOND_US), f"NVRM: Xid (PCI:0000:3b:00): {code}, name=secret"
+    run.metadata = [HardwareEvent(1, [1], "xid", "0000:3b:00.0", code, line, at_us, at_us, "GPU 3")]
+    for second in range(2, 9):
+        run.report(second * SECOND_US)
+        api.monitor.tick(run.origin_us + second * SECOND_US)
+    assert suspects(api) == expected
+    assert hosts(api)["node-1"]["reasons"] == len(expected) * [
+        "GPU 3 on node-1 reported Xid 79: the GPU has fallen off the bus."
+    ]
 
 
 def test_a_suspicion_expires_and_later_the_fault_does(api):

@@ -31,7 +31,7 @@ def test_usage_agrees_with_the_jobs_own_clock(server, tmp_path):
     name, script = unique_name("usage"), tmp_path / "train.py"
     script.write_text(SCRIPT)
     command = torchrun(2, script, flags=["--max-restarts", 1])
-    with Job(tmp_path, watched(server.url, name, command)) as job:
+    with Job(tmp_path, watched(server.url, name, command), {"RANKWATCH_NODE_NAME": name}) as job:
         assert job.wait() == 0, job.output
     server.wait_for_health(name, lambda health: health["status"] == "finished")
     wait_until(lambda: server.get(f"/api/v1/jobs/{name}/performance")["step_ms"])
@@ -43,3 +43,5 @@ def test_usage_agrees_with_the_jobs_own_clock(server, tmp_path):
     assert sum(lost_s.values()) == pytest.approx(resumed_s - crashed_s, abs=1)
     (listed,) = server.get("/api/v1/jobs", search=name)["jobs"]
     assert (listed["status"], listed["earlier_failures"]) == ("finished", {"crashed": 1})
+    (host,) = server.get("/api/v1/hosts", search=name)["hosts"]
+    assert (host["attempts"], [each["kind"] for each in host["recent_faults"]]) == (2, ["stall"])
