@@ -88,7 +88,7 @@ def with_hardware(snapshot: Snapshot, finding: Finding) -> Finding:
     involved = _involved_ranks(snapshot, finding)
     if finding.culprits:
         candidates = snapshot.hardware.of_ranks(finding.culprits[:_MAX_CULPRITS])
-    else:  # no rank stands out, so a cgroup's events are taken from a few
+    else:  # no rank stands out, so the events that are no device's fault are taken from a few
         sample = snapshot.hardware.of_ranks(np.flatnonzero(involved)[:MAX_ENTRIES].tolist())
         devices = snapshot.hardware.of_devices
         candidates = [*devices.values(), *(e for e in sample if e.event.key not in devices)]

@@ -8,7 +8,8 @@ from tests.demo.observing import names_of, run_and_check
 
 
 def test_the_zoo_has_every_kind():
-    assert {scenario.kind for scenario in SCENARIOS.values()} == {None, *kinds_of()}
+    # No job can make a device fail. tests/nccl/test_hardware_evidence.py has that kind, on the rig.
+    assert {scenario.kind for scenario in SCENARIOS.values()} == {None, *kinds_of()} - {"hardware"}
 
 
 @pytest.mark.either_hook

@@ -18,7 +18,7 @@ class HardwareLog:
     def __init__(self) -> None:
         self._events: dict[str, KnownEvent] = {}
         self._keys_by_rank: dict[int, dict[str, None]] = {}
-        # Those of devices. A cgroup's limit often throttles every host of a job.
+        # The faults of devices. A cgroup's limit, or a warm room, often slows every host of a job.
         self.of_devices: dict[str, KnownEvent] = {}
 
     def __bool__(self) -> bool:
@@ -31,7 +31,7 @@ class HardwareLog:
         if known.meaning.effect is Effect.NONE or not has_room or not is_valid:
             return
         self._events[key] = known
-        if event.source not in ("cgroup", "kernel"):
+        if event.source not in ("cgroup", "kernel") and event.code != "warm":
             self.of_devices[key] = known
         for rank in event.ranks:
             self._keys_by_rank.setdefault(rank, {})[key] = None
