@@ -8,7 +8,7 @@ NCCL_BIN := .venv-nccl/bin
 FRAMEWORKS_BIN := .venv-frameworks/bin
 NATIVE := client/integrations/pytorch/native/source
 
-.PHONY: demo test test-fast test-nccl test-frameworks lint
+.PHONY: demo test test-fast test-nccl test-frameworks test-slurm lint
 
 demo: .venv/.installed
 	$(BIN)/rankwatch demo $(ARGS)
@@ -37,6 +37,13 @@ test-frameworks: .venv-frameworks/.installed
 	$(FRAMEWORKS_BIN)/python -m compileall -q client collectives migrations rankwatch server
 	unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
 		$(FRAMEWORKS_BIN)/pytest tests/frameworks $(ARGS)
+
+# A real Slurm of three nodes, and mpirun, in namespaces with no route out. It needs root.
+test-slurm: .venv/.installed-dev
+	@.ci/install-system-packages iproute2 munge openmpi-bin slurm-wlm
+	$(BIN)/python -m compileall -q client collectives migrations rankwatch server
+	unshare --net --uts --ipc --pid --fork --kill-child --mount-proc \
+		$(BIN)/pytest tests/slurm $(ARGS)
 
 lint: .venv/.installed-dev node_modules/.package-lock.json
 	$(BIN)/ruff check .

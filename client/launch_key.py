@@ -16,6 +16,13 @@ LAUNCH_VARIABLES = (
     *_MPI_JOB_IDS, *_MPI_SIZES, "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "LOCAL_WORLD_SIZE",
     "WORLD_SIZE", "KUBERNETES_SERVICE_HOST",
 )  # fmt: skip
+# A rank and the job's size. Under Slurm, mpirun's ranks inherit the variables of its daemons.
+LAUNCHER_RANKS_AND_SIZES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
 # The first that is set decides: a step may use fewer nodes than its allocation.
 NODE_COUNT_VARIABLES = ("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
 ALL_AND_LOCAL_RANK_COUNTS = (

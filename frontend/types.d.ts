@@ -29,6 +29,7 @@ export interface Evidence {
   addresses?: Record<string, string>;
   links?: { sender: number; receiver: number; sender_host: string; receiver_host: string }[];
   ras?: string[];
+  kill?: { at_us: number; after_s: number; ranks: number[]; stacks: number; dumps: number };
   hardware?: HardwareEntry[];
 }
 

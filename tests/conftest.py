@@ -20,7 +20,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["RANKWATCH_CACHE_DIR"] = str(CACHE)
 os.environ["RANKWATCH_HOOK"] = "python"  # unless a test asks for `hook`; so none starts a build
 
-collect_ignore = ["frameworks"]  # they have their own environment: `make test-frameworks`
+collect_ignore = ["frameworks", "slurm"]  # each has a target of its own in the Makefile
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

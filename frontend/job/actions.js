@@ -1,7 +1,7 @@
 /** Exporting and deleting a job. */
 
-import { go, jobUrl, ROOT, urlOf } from "../address.js";
-import { hasToken, jobPath, request } from "../api.js";
+import { go, jobUrl, ROOT } from "../address.js";
+import { jobPath, request } from "../api.js";
 import { formatClock, formatDuration } from "../format.js";
 import { icon } from "../icons.js";
 import { periodOf } from "../period.js";
@@ -12,6 +12,7 @@ import { useTask } from "../shell/task.js";
 import { WriteFailure } from "../shell/token.js";
 import { html } from "../ui.js";
 import { useState } from "../vendor/hooks.js";
+import { download } from "./download.js";
 
 /** @typedef {{health: import("../types.js").Health, query: URLSearchParams, onClose: () => void}} Props */
 
@@ -42,28 +43,20 @@ function DeleteDialog({ health: { job, team, attempt, attempts }, onClose }) {
 }
 
 /** @param {Props} props */
-function ExportDialog({ health: { job, team, attempt }, query, onClose }) {
+function ExportDialog({ health, query, onClose }) {
   const { busy, failed, run } = useTask();
   const { zoom } = periodOf(query);
   /** @param {string} format @param {string} suffix */
   const save = (format, suffix) =>
     run(async (options) => {
-      const path = `${jobPath(job)}/export`;
-      const period = { start_us: zoom?.startUs, end_us: zoom?.endUs };
-      const wanted = { format, team: team ?? "", attempt, ...period };
-      // A plain link streams to disk, but cannot carry a token, and does not tell us if it fails.
-      const response = await request(path, wanted, options);
-      let href = urlOf(`api/v1${path}`, wanted);
-      if (hasToken()) href = URL.createObjectURL(await response.blob());
-      else await response.body?.cancel();
-      Object.assign(document.createElement("a"), { href, download: `${job}.${suffix}` }).click();
-      setTimeout(() => URL.revokeObjectURL(href), 60_000);
+      const what = { format, start_us: zoom?.startUs, end_us: zoom?.endUs };
+      await download(health, what, suffix, options);
       onClose();
     });
   const scope = zoom
     ? `The ${formatDuration((zoom.endUs - zoom.startUs) / 1e6)} from ${formatClock(zoom.startUs)} that the timeline is zoomed to.`
     : "All stored events of this attempt. To export less, zoom the timeline first.";
-  return html`<${Dialog} title="Export ${job}" onClose=${onClose}>
+  return html`<${Dialog} title="Export ${health.job}" onClose=${onClose}>
     <p>${scope}</p>
     ${busy && html`<progress />`}
     ${failed && html`<${WriteFailure} outcome="Nothing was exported" ...${failed} />`}

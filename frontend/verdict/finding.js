@@ -11,6 +11,7 @@ import {
 import { CopyButton, hasEnded, html, rankLink, wrappable } from "../ui.js";
 import { answersOf, toneOf } from "./answers.js";
 import { Evidence } from "./evidence.js";
+import { KillNote } from "./kill.js";
 import { reportOf } from "./report.js";
 
 /** @import { Finding, Health } from "../types.js" */
@@ -80,6 +81,7 @@ export function FindingCard(props) {
     </header>
     <h2>${finding.summary}</h2>
     <${Answers} ...${props} />
+    <${KillNote} health=${health} finding=${finding} />
     <${Evidence} finding=${finding} />
   </article>`;
 }

@@ -18,6 +18,7 @@ from rankwatch.cli.remote import (
     read_chunks,
 )
 
+_FORMATS_BY_SUFFIX = {".csv": "csv", ".zip": "dumps"}
 _PAUSE_LIMIT_S = 300.0  # the server may scan far before it meets the chosen ranks or seconds
 
 
@@ -25,8 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", type=options.job, metavar="JOB")
     parser.add_argument(
         "--format",
-        choices=("perfetto", "csv"),
-        help="else csv for an --output that ends in .csv or .csv.gz, and perfetto for any other",
+        choices=("perfetto", "csv", "dumps"),
+        help="else csv for an --output that ends in .csv or .csv.gz, dumps (stacks and Flight "
+        "Recorder dumps) for .zip, and perfetto for any other",
     )
     parser.add_argument(
         "--output", "-o", metavar="FILE", help="instead of standard output; .gz compresses it"
@@ -42,11 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     output = None if args.output == "-" else args.output
-    is_csv = (output or "").removesuffix(".gz").endswith(".csv")
+    suffix = os.path.splitext((output or "").removesuffix(".gz"))[1]
     path = job_path(
         args.job,
         "export",
-        format=args.format or ("csv" if is_csv else "perfetto"),
+        format=args.format or _FORMATS_BY_SUFFIX.get(suffix, "perfetto"),
         team=args.team,
         attempt=args.attempt,
         ranks=args.ranks,

@@ -138,6 +138,10 @@ def _details(finding: Mapping[str, Any]) -> Iterator[str]:
             first_line = next(iter(error["message"].splitlines()), "")
             yield f"    {error['type']}: {first_line}"
         yield from _threads(rank)
+    if kill := evidence.get("kill"):
+        yield f"killed: {format_ranks(kill['ranks'], strides=False)}, after {kill['after_s']:g} s"
+        saved = f"{kill['stacks']} stacks and {kill['dumps']} Flight Recorder dumps"
+        yield f"saved first: {saved}; `rankwatch export JOB --attempt N -o hang.zip` gets them"
     if finding.get("advice"):
         yield f"advice: {finding['advice']}"
 

@@ -21,7 +21,7 @@ _MAX_DISCORD_HEADLINE_CHARS = 350
 _MAX_DISCORD_URL_CHARS = 1200
 _MAX_DISCORD_CHARS = 1000
 _DISCORD_MARKUP = re.compile(r"[\\*_~`|<>#@:\[\]/-]|^[.+]")
-_DISCORD_COLORS = {"opened": 0xD1242F, "closed": 0x1A7F37}
+_DISCORD_COLORS = {"opened": 0xD1242F, "killed": 0xD1242F, "closed": 0x1A7F37}
 _MAX_TEAMS_CHARS = 1500  # of a paragraph. Teams takes 28 KB, and JSON up to 6 bytes a character.
 
 
@@ -35,6 +35,9 @@ def _paragraphs(message: Document) -> list[str]:
     status = f" The job is {message['status']}." if message["job"] else ""
     if message["event"] == "opened":
         headline = f"🔴 {subject}: {kind}.{status}"
+        paragraphs = [headline, finding["summary"], finding["advice"]]
+    elif message["event"] == "killed":
+        headline = f"🛑 {subject}: {kind}. rankwatch has killed the job."
         paragraphs = [headline, finding["summary"], finding["advice"]]
     else:
         lasted = finding.get("lasted_s")  # a message that waits since an upgrade has none

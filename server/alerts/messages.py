@@ -12,7 +12,7 @@ from rankwatch.server.store.verdicts import to_json
 
 
 def describe(dashboard_url: str, transition: Transition, now_us: int) -> str:
-    """The plain document for a finding that opens or closes, as JSON."""
+    """The plain document for a finding that opens, closes or has its job killed, as JSON."""
     job, record = transition.job, transition.record
     if transition.event == "opened":  # it may have closed before it was ever saved
         record = replace(record, closed_us=None)
@@ -37,9 +37,10 @@ def describe_outage(dashboard_url: str, outage: DatabaseOutage, closed_us: int |
 
 
 def _document(key: tuple[object, ...], url: str, job: Job | None, record: Record) -> str:
+    opening = "killed" if "kill" in record.finding.evidence else "opened"
     message = {
         "id": f"{content_id(*map(str, key)):016x}",
-        "event": "opened" if record.open else "closed",
+        "event": opening if record.open else "closed",
         "job": job and job.name,
         "team": job.team or None if job else None,
         "attempt": job and job.attempt,

@@ -52,7 +52,10 @@ class Finding:
 
     @property
     def urgency(self) -> int:
-        """0 for an expected pause, 2 once it has halted the job, else 1. Each rise is announced."""
+        """0 for an expected pause, 2 once it has halted the job, 3 once the job was killed for it,
+        else 1. Each rise is announced."""
+        if "kill" in self.evidence:
+            return 3
         if self.halts or self.evidence.get("has_halted"):
             return 2
         return 0 if self.evidence.get("expected") else 1

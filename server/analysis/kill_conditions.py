@@ -7,6 +7,7 @@ stand beside a rank that is saving its work. Every doubt keeps the job alive.
 import numpy as np
 
 from rankwatch.protocol.tables import Column
+from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules import category_of
@@ -24,6 +25,8 @@ def is_surely_stuck(context: Context, findings: list[Finding]) -> bool:
     live = exits.reported & ~exits.exited
     if not hangs or not live.any() or not _is_all_seen(context, hangs):
         return False
+    if (context.snapshot.heartbeats["activity"][live] == Activity.STOPPED).all():
+        return False  # it is suspended, as by Ctrl-Z or `scontrol suspend`
     # In a stall of the whole job or of a device, nobody need be inside a call.
     if not (waits.blocked & live).any() and all(each.kind != "stall" for each in hangs):
         return False

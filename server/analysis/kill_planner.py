@@ -120,8 +120,7 @@ class KillPlanner:
         verdict = self._history.end_by_kill(diagnosis, self._kill, now_us)
         if context.all_exited or now_us - self._kill["at_us"] > _LONGEST_FINISH_US:
             return verdict
-        reason = _reason(cause) if (cause := _cause_in(verdict)) else ""
-        order = KillOrder(first.order, "finish", reason, now_us + ORDER_LIFETIME_US)
+        order = KillOrder(first.order, "finish", "", now_us + ORDER_LIFETIME_US)
         return replace(verdict, kill_order=order)
 
 

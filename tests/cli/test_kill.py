@@ -7,9 +7,11 @@ import time
 import zipfile
 
 import psutil
+import pytest
 
 from rankwatch.cli.remote import job_path
-from tests.support.jobs import RANKWATCH, Job, forked, torchrun, unique_name, watched
+from rankwatch.cli.report import format_health
+from tests.support.jobs import RANKWATCH, Job, forked, torchrun, watched
 from tests.support.ports import free_port
 from tests.support.server import ServerProcess, wait_until
 
@@ -67,30 +69,46 @@ def test_torchrun_restarts_a_job_whose_rank_was_stopped(tmp_path):
         assert not is_running(int((tmp_path / "hung").read_text()))
 
 
-def test_every_hosts_evidence_is_saved_and_nobody_else_is_blamed(server, tmp_path):
-    """Two agents, one for each rank. The culprit's peer would fail as soon as that dies."""
-    name, script = unique_name("two-hosts"), script_in(tmp_path)
+@pytest.fixture
+def guarded_server(tmp_path):
+    with ServerProcess(tmp_path / "server", "--token", "the-administrators") as server:
+        yield server
+
+
+def test_every_hosts_evidence_is_saved_and_nobody_else_is_blamed(guarded_server, tmp_path):
+    """Two agents, whose token may only report. The culprit's peer fails as soon as that dies."""
+    server, name, script = guarded_server, "two-hosts", script_in(tmp_path)
+    wanted = {"team": "blue", "role": "report"}
+    token = server.request("POST", "/api/v1/tokens", json=wanted).json()["token"]
 
     def host(rank):
         (rings := tmp_path / f"rings{rank}").mkdir()
-        command = watched(server.url, name, [RANKWATCH[0], script, "asleep"], *KILL)
+        command = watched(
+            server.url, name, [RANKWATCH[0], script, "asleep"], *KILL, "--token", token
+        )
         return Job(tmp_path, command, {"RANK": rank, "RANKWATCH_RING_DIR": rings})
 
     with host(0) as waiting, host(1) as culprit:
         assert (culprit.wait(), waiting.wait() != 0) == (124, True), culprit.output
         health = server.wait_for_health(name, lambda health: health["status"] == "failed")
+    assert "killed rank 1, as --on-hang asks. stall: Rank 1 on " in culprit.output
     (finding,) = health["findings"]
     assert (finding["kind"], finding["culprits"], finding["open"]) == ("stall", [1], True)
     assert finding["summary"].endswith("Then rankwatch killed the job.")
     assert (finding["evidence"]["kill"]["stacks"], finding["evidence"]["kill"]["dumps"]) == (2, 2)
+    assert "saved first: 2 stacks and 2 Flight Recorder dumps" in format_health(health)
     archive = archive_of(server, name)
-    assert "train.py:18 in <module>" in archive.read("stacks/rank_1.txt").decode()
+    stacks = archive.read("stacks.txt").decode().strip().split("\n\n")
+    assert [("train.py:18 in" in each, "train.py:19 in" in each) for each in stacks] == [
+        (False, True),
+        (True, False),
+    ]
     dumps = [pickle.loads(archive.read(f"gloo/rank_{rank}")) for rank in (0, 1)]
     assert [[each["retired"] for each in dump["entries"]] for dump in dumps] == [
         [True, True, True, False],
         [True, True, True],
     ]
-    assert archive_of(server, name, ranks="1").namelist() == ["stacks/rank_1.txt", "gloo/rank_1"]
+    assert archive_of(server, name, ranks="1").namelist() == ["stacks.txt", "gloo/rank_1"]
 
 
 def test_a_job_that_recovers_while_the_server_is_frozen_is_spared(tmp_path):

@@ -68,6 +68,8 @@ def test_a_command_that_cannot_run_gets_the_shells_status(server, tmp_path):
         (["--job", "a\nb", "--", "true"], "control characters"),
         (["--token", "a b", "--", "true"], "a token"),
         (["--hang-after", "-1", "--", "true"], "--hang-after"),
+        (["--on-hang", "restart", "--", "true"], "--on-hang: must be report or kill"),
+        (["--on-hang", "kill", "--kill-after", "0", "--", "true"], "--kill-after"),
         (["--port", "70000", "--", "true"], "--port"),
     ],
 )

@@ -1,5 +1,6 @@
 """Every part of a verdict reaches the page as text. Made-up answers hold them all at once."""
 
+import zipfile
 from typing import Any
 
 from playwright.sync_api import Page, expect
@@ -33,6 +34,13 @@ EVIDENCE = {
     "transport": {
         "stuck_s": 75,
         "timeout_in_s": 4000,
+        "kill": {
+            "at_us": 1_700_000_060_000_000,
+            "after_s": 60,
+            "ranks": [0, 1],
+            "stacks": 2,
+            "dumps": 1,
+        },
         "settings": {"NCCL_SOCKET_IFNAME": MARKUP},
         "stacks": [{"ranks": [0, 1], "site": "a.py:1 in f", "frames": [MARKUP, "a.py:1 in f"]}],
     },
@@ -99,6 +107,11 @@ def test_all_kinds_of_evidence_are_shown(page: Page, server: ServerProcess) -> N
     for kind, texts in expected.items():
         for text in [f"Summary {MARKUP}", f"Advice {MARKUP}", *texts]:
             expect(page.locator(f"[data-kind={kind}]")).to_contain_text(text)
+    killed = page.get_by_label("What was done")
+    expect(killed).to_contain_text("2 stacks and 1 Flight Recorder dump.")
+    with page.expect_download() as saved:
+        killed.get_by_role("button").click()
+    assert zipfile.ZipFile(saved.value.path()).namelist() == ["stacks.txt"]
     cycle = page.locator("[data-kind=deadlock]")
     expect(cycle.locator(".box strong")).to_have_text(["rank 2", "rank 0", "rank 1"])
     expect(cycle.locator("[data-loop]")).to_have_count(1)

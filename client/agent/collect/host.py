@@ -7,22 +7,19 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from rankwatch.client import integrations
 from rankwatch.client.agent.collect import ras, validate
 from rankwatch.client.agent.collect.hardware.source import RankView
 from rankwatch.client.agent.collect.hardware.watcher import HardwareWatcher
 from rankwatch.client.agent.collect.process import (
     WatchedProcess,
-    children_of,
-    environment_of,
     monotonic_us,
 )
 from rankwatch.client.agent.collect.rank import HOST, JoinedRank, LaunchedRank
+from rankwatch.client.agent.collect.siblings import find_siblings
 from rankwatch.client.agent.event_loop import BackgroundThread
 from rankwatch.client.agent.export.queue import DestinationQueue, ExportQueue
 from rankwatch.client.agent.export.spool import Spool, SpooledBlock
 from rankwatch.client.agent.losses import Losses
-from rankwatch.client.launch_key import launch_key
 from rankwatch.protocol.batch import Batch, Clock, Origin
 from rankwatch.protocol.metadata import DeviceError, Ending, Metadata, RasReport
 from rankwatch.protocol.names import storable
@@ -191,13 +188,9 @@ class HostStream:
         if not slow:
             return
         known = {process.pid for process in self.processes()}
-        for pid in set(children_of(slow[0].process.parent)) - known:
-            environ = environment_of(pid)
-            text = integrations.rank_in(environ)
-            number = int(text) if text.isdecimal() else self.origin.world_size
-            is_new = number not in self.ranks and number not in self.launched
-            ours = launch_key(environ) == self.origin.launch and integrations.master_in(environ)[1]
-            if is_new and ours and number < self.origin.world_size:
+        for number, pid in find_siblings(slow[0]).items():
+            is_new = number not in self.ranks and number not in self.launched and pid not in known
+            if is_new and number < self.origin.world_size:
                 process = WatchedProcess(pid, monotonic_us())
                 self.launched[number] = LaunchedRank(
                     number, process, slow[0].code_map, self._probes

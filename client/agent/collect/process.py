@@ -113,6 +113,11 @@ def children_of(pid: int) -> list[int]:
     return [int(child) for listed in lists for child in listed.split()]
 
 
+def parent_of(pid: int) -> int:
+    stat = _stat(pid)
+    return stat.parent if stat else 0
+
+
 def environment_of(pid: int) -> dict[str, str]:
     entries = _read(f"/proc/{pid}/environ").decode(errors="replace").split("\0")
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}

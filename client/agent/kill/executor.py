@@ -23,7 +23,7 @@ _WAKING_US = 3_000_000  # time for the server to hear of a rank that has woken, 
 
 @dataclass
 class _Preparation:
-    order_id: int
+    order: KillOrder  # as it first came
     heartbeats: Table  # when the order first came
     evidence: EvidenceCollector
     report: HostKill | None = None  # once the evidence is queued
@@ -44,11 +44,11 @@ class KillExecutor:
             return ""
         if monotonic_us() >= order.expires_us or (current and _has_killed(current)):
             return ""
-        if current is None or current.order_id != order.id:
+        if current is None or current.order.id != order.id:
             # A stream that had no part in the hang may be the job's restart.
             if order.step != "finish":
                 heartbeats = stream.heartbeats.copy()
-                self._preparation = _Preparation(order.id, heartbeats, EvidenceCollector(stream))
+                self._preparation = _Preparation(order, heartbeats, EvidenceCollector(stream))
             return ""
         if current.report is None and (current.evidence.poll() or order.step == "finish"):
             self._collect()  # so that the stacks are queued before the report
@@ -65,7 +65,7 @@ class KillExecutor:
         current.report = replace(current.report, killed_us=monotonic_us(), killed=killed)
         stream.queue.add_metadata(current.report)
         ranks = f"rank{'s' * (len(killed) > 1)} {format_ranks(killed, strides=False)}"
-        return f"killed {ranks}, as --on-hang asks. {order.reason}".strip()
+        return f"killed {ranks}, as --on-hang asks. {current.order.reason}"
 
     def _is_still(self, current: _Preparation) -> bool:
         """Whether no rank has moved since the order first came, or has just begun to work."""

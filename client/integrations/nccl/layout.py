@@ -10,18 +10,12 @@ from rankwatch.client.integrations.pytorch.native import layout as hook_layout
 from rankwatch.client.launch_key import (
     ALL_AND_LOCAL_RANK_COUNTS,
     LAUNCH_VARIABLES,
+    LAUNCHER_RANKS_AND_SIZES,
     NODE_COUNT_VARIABLES,
 )
 from rankwatch.client.settings import KILL_VARIABLES
 from rankwatch.protocol import ring, vocabulary
 
-# A rank and the job's size. Under Slurm, mpirun's ranks inherit the variables of its daemons.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-)
 _HOOKED_LIBRARIES = ("/libtorch", "/torchcomms/", "/paddle/")
 _START_AGENT = (
     "import sys; sys.path.append(sys.argv[1]); "
@@ -60,7 +54,7 @@ def header() -> str:
         "START_AGENT_PROGRAM": _START_AGENT,
     }
     lists = {
-        "LAUNCHER_VARIABLES[][2]": _LAUNCHERS,
+        "LAUNCHER_VARIABLES[][2]": LAUNCHER_RANKS_AND_SIZES,
         "HOOKED_LIBRARIES[]": _HOOKED_LIBRARIES,
         "REPORTED_VARIABLES[]": [
             *LAUNCH_VARIABLES,

@@ -20,10 +20,10 @@ def write_dumps(source: ExportSource) -> Iterator[bytes]:
     """The archive, in pieces. Each dump is a pickle, named as PyTorch's own tools expect."""
     sink = _Sink()
     with zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for stack in source.metadata_of(Stack):
-            text = _stack_text(stack, source.hosts.get(stack.rank, ""))
-            archive.writestr(f"stacks/rank_{stack.rank}.txt", text)
-            yield sink.take()
+        with archive.open("stacks.txt", "w", force_zip64=True) as stacks:
+            for stack in source.metadata_of(Stack):
+                stacks.write(_stack_text(stack, source.hosts.get(stack.rank, "")).encode())
+                yield sink.take()
         for dump in source.metadata_of(FlightDump):
             name = f"{dump.backend}/rank_{dump.rank}"
             try:
@@ -48,10 +48,10 @@ def _stack_text(stack: Stack, host: str) -> str:
     threads = [(stack.thread, stack.frames), *((each.name, each.frames) for each in stack.threads)]
     lines = [f"rank {stack.rank} on {host}, innermost call last"]
     if stack.handling:
-        lines.append(f"handling {stack.handling.type}: {stack.handling.message}")
+        lines.append(f"  handling {stack.handling.type}: {stack.handling.message}")
     for name, frames in threads:
-        lines += ["", f"thread {name}".strip(), *(f"  {frame}" for frame in frames)]
-    return "\n".join(lines) + "\n"
+        lines += [f"  thread {name}".rstrip(), *(f"    {frame}" for frame in frames)]
+    return "\n".join(lines) + "\n\n"
 
 
 class _Sink(io.RawIOBase):

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from rankwatch.server import clock
+from rankwatch.server.alerts.chat import CONVERTERS
 from rankwatch.server.alerts.notifier import Notifier
 from rankwatch.server.alerts.webhook import Webhook
 from rankwatch.server.metrics import Counters
@@ -46,6 +47,16 @@ def test_a_finding_is_told_again_when_it_begins_to_halt_the_job(store, receiver)
     notifier.send_due()
     told = [(each["event"], each["finding"]["halts"]) for each in receiver.taken]
     assert told == [("opened", False), ("opened", True), ("closed", True)]
+
+
+def test_a_kill_is_told_once(store, receiver):
+    notifier = notifier_of(store, receiver)
+    for evidence in ({}, {"kill": {"ranks": [0]}}, {"kill": {"ranks": [0, 1]}}):
+        save(store, replace(OPEN, finding=replace(STALL, evidence=evidence)))
+    notifier.send_due()
+    assert receiver.events() == ["opened", "killed"]
+    for convert in CONVERTERS.values():
+        assert "rankwatch has killed the job" in str(convert(receiver.taken[1]))
 
 
 def test_an_expected_pause_is_told_only_if_it_becomes_a_stall(store, receiver):

@@ -131,6 +131,15 @@ def test_a_job_with_a_host_that_never_reached_the_server_is_never_killed():
     assert scene.history == [("stall", [2], True)]
 
 
+def test_a_suspended_job_is_not_killed():
+    scene = asking()
+    scene.enter([0, 1])
+    for rank in scene.ranks:
+        scene.heartbeats[rank]["activity"] = Activity.STOPPED
+    assert seconds_until_order(scene, 60) is None
+    assert scene.verdict.status == "hung"
+
+
 def test_a_rank_that_is_not_fully_recorded_may_be_training():
     scene, _ = stalled()
     scene.heartbeats[0]["incomplete"] = 1

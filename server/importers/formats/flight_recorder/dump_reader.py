@@ -31,6 +31,7 @@ from rankwatch.server.importers.sources import FileReport, InputFile
 HOOK = "c10d"  # FlightRecorderHook, which records any backend, such as nccl2
 _PEERS = re.compile(r"(\d+) ?(?:->|<-) ?(\d+)")
 _STATES = {"completed": State.COMPLETED, "started": State.STARTED}
+_OUR_HOOK = "/rankwatch/client/"  # its frames are innermost in a job that rankwatch watched
 _SCATTERS = ("gloo:scatter", f"{HOOK}:scatter")
 _FIELDS = itemgetter("process_group", "profiling_name", "input_sizes", "input_dtypes")
 
@@ -148,6 +149,8 @@ class DumpParser:
             site = None
             origin = 0
             frames: Sequence[Any] = entry.get("frames") or ()
+            while frames and _OUR_HOOK in frames[0]["filename"]:
+                frames = frames[1:]
             for frame in frames:
                 if (its_origin := code_origin(frame["filename"])) > origin:
                     site, origin = (frame["filename"], frame["line"], frame["name"]), its_origin
