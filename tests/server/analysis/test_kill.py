@@ -131,13 +131,16 @@ def test_a_job_with_a_host_that_never_reached_the_server_is_never_killed():
     assert scene.history == [("stall", [2], True)]
 
 
-def test_a_suspended_job_is_not_killed():
+@pytest.mark.parametrize(
+    ("activity", "kills"), [(Activity.ASLEEP, True), (Activity.STOPPED, False)]
+)
+def test_a_stall_of_the_whole_job_is_killed_unless_it_is_suspended(activity, kills):
     scene = asking()
-    scene.enter([0, 1])
+    scene.finish(scene.enter(scene.ranks))
     for rank in scene.ranks:
-        scene.heartbeats[rank]["activity"] = Activity.STOPPED
-    assert seconds_until_order(scene, 60) is None
-    assert scene.verdict.status == "hung"
+        scene.heartbeats[rank] |= {"activity": activity, "step": 5}
+    assert bool(seconds_until_order(scene, 100)) == kills
+    assert scene.history == [("stall", [0, 1, 2], True)]
 
 
 def test_a_rank_that_is_not_fully_recorded_may_be_training():
