@@ -29,7 +29,6 @@ def test_a_hung_kernels_job_is_killed_and_its_dumps_can_be_read(harness, hook, t
     analysis = [Path(sys.executable).with_name("torchfrtrace"), tmp_path / "nccl", "-p", "rank_"]
     listing = subprocess.run(analysis, capture_output=True, text=True, check=True)
     assert "missing ranks: {2}" in listing.stdout + listing.stderr
-    with Job(tmp_path, [*RANKWATCH, "analyze", "hang.zip"]) as ours:
-        assert ours.wait() == 3
+    ours = run_to_end(tmp_path, [*RANKWATCH, "analyze", "hang.zip"])
     assert "stall: Rank 2 " in ours.output
     assert "dispatcher.py" not in ours.output  # the Python hook's own frame

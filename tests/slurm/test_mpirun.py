@@ -5,9 +5,10 @@ import pytest
 from tests.slurm.test_slurm import KILL, job_in, only_finding
 
 MPIRUN = "mpirun --oversubscribe -n 2"
+EXPORTS = "-x RANKWATCH_SERVER -x RANKWATCH_TOKEN"
 LAUNCHES = {
     "around": f"rankwatch run {KILL} -- {MPIRUN} python train.py",
-    "inside": f"{MPIRUN} -x RANKWATCH_SERVER -x RANKWATCH_TOKEN rankwatch run {KILL} -- python train.py",
+    "inside": f"{MPIRUN} {EXPORTS} rankwatch run {KILL} -- python train.py",
 }
 
 
