@@ -7,7 +7,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # Trains under rankwatch, which kills the job if it hangs. After a failure it is queued again,
-# three times at most. Submit it with RANKWATCH_SERVER and RANKWATCH_TOKEN in the environment.
+# three times at most. Submit it with RANKWATCH_SERVER, and a `report` token in RANKWATCH_TOKEN.
 
 master=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
