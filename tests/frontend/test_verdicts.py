@@ -95,7 +95,7 @@ def test_all_kinds_of_evidence_are_shown(page: Page, server: ServerProcess) -> N
     page.goto(f"{server.url}/jobs/{host.job}")
 
     expect(page.get_by_text(f"Note {MARKUP}")).to_be_visible()
-    expect(page.locator("mark")).to_have_text(["float32", "int32"])
+    expect(page.locator("mark")).to_have_text(["float32", "int32", "The hardware"])
     expected = {
         "mismatch": ["ranks 0, 2–4", "1,024", "[32, 32]"],  # noqa: RUF001
         "dead_rank": [f"ValueError: bad batch {MARKUP}", "data.py:9 in load", "Traceback"],
