@@ -31,6 +31,8 @@ def test_the_room_of_a_job_that_shared_its_partition_is_used_again(disk, databas
             report(old, 10)
             report(live, 1)
         rotate(store)
+        with store.database.writing() as connection:  # a new database's pages are not on disk yet
+            connection.exec_driver_sql("CHECKPOINT")
         fill(disk)
         with pytest.raises(UnavailableError, match="No space left"):
             report(live, 10)
