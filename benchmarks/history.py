@@ -101,6 +101,12 @@ def _repeat_the_lap(store: Store, job: Job, number: int, first: int, count: int)
     shifts = dict.fromkeys(("offset_us", "first_us", "last_us"), shift_us)
     shifts |= {"position": number * count, "number": number * 2 * LAP_S}
     columns = [each + shifts[each.name] if each.name in shifts else each for each in blocks.c]
+    if not store.database.is_sqlite:  # the copies keep their bytes in their own rows
+        from_partition = (
+            "coalesce((SELECT data FROM block_data AS source WHERE (source.job_id, source.position)"
+            " = (blocks.job_id, blocks.position)), blocks.data)"
+        )
+        columns[-4:] = sa.literal_column(from_partition), sa.null(), sa.null(), sa.null()
     lap = sa.select(*columns).where(
         blocks.c.job_id == job.id, blocks.c.position.between(first, first + count - 1)
     )

@@ -165,6 +165,8 @@ class RetentionWorker(BackgroundService):
         expire_summaries(self._store.database, now_us - _KEEP_SUMMARIES_US)
         if self._partitions is not None:
             self._maintain(self._partitions, now_us)
+        elif self._store.objects is not None:
+            self._has_freed = True  # blocks that have moved to objects leave pages free
         self._reclaim(now_us)
         store_summaries(self._store, _SUMMARIES_A_SWEEP)  # last, since it needs room
 

@@ -12,7 +12,8 @@ from tests.support.hooks import CACHE, HOOKS, built_hook, hook_for
 # A developer's own settings would send the tests' jobs to a real server.
 for _setting in ("SERVER", "TOKEN", "JOB", "DB", "HOST", "PORT", "HANG_AFTER", "STARTUP_AFTER"):
     os.environ.pop(f"RANKWATCH_{_setting}", None)
-os.environ.pop("RANKWATCH_RECORD", None)
+for _setting in ("RECORD", "BLOCKS"):
+    os.environ.pop(f"RANKWATCH_{_setting}", None)
 for _setting in ("READ_TOKEN", "PUBLIC_URL", "TLS_CERT", "TLS_KEY", "WEBHOOK", "ON_HANG"):
     os.environ.pop(f"RANKWATCH_{_setting}", None)
 os.environ["RANKWATCH_STRICT"] = "1"

@@ -70,13 +70,14 @@ class Partitions:
         for segment in found:
             with self._changing() as connection:
                 own = (segments.c.id == segment, segments.c.state == PARTITION)
-                if connection.scalar(sa.select(segments.c.id).where(*own)) is None:
+                if (
+                    connection.scalar(sa.select(segments.c.id).where(*own).with_for_update())
+                    is None
+                ):
                     continue
-                name = partition_name(segment)
-                connection.exec_driver_sql(f"LOCK TABLE ONLY block_data, ONLY {name}")
-                # Only now is it sure that no transaction still adds a block.
+                # Only with the row's lock is it sure that no transaction still adds a block.
                 if connection.execute(segments.delete().where(*own, accounting.IS_UNUSED)).rowcount:
-                    connection.exec_driver_sql(f"DROP TABLE {name}")
+                    connection.exec_driver_sql(f"DROP TABLE {partition_name(segment)}")
 
     def sparse(self, now_us: int) -> list[int]:
         with self._database.reading() as connection:

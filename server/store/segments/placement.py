@@ -22,7 +22,12 @@ _JOB, _POSITION, _STREAM, _NUMBER, _DATA = map(
     blocks.c.keys().index, ("job_id", "position", "stream", "number", "data")
 )
 _IN_ITS_ROW = (None, None, None)
-_OPEN_PARTITION = sa.select(segments.c.id).where(segments.c.state == OPEN_PARTITION)
+# The lock lets it be closed meanwhile, but not dropped.
+_OPEN_PARTITION = (
+    sa.select(segments.c.id)
+    .where(segments.c.state == OPEN_PARTITION)
+    .with_for_update(read=True, key_share=True)
+)
 _ADOPT = (
     segments.update()
     .where(segments.c.id == sa.bindparam("segment"))
@@ -57,7 +62,8 @@ def place_blocks(
         placed, rows = _place_in_objects(connection, rows, uploads)
     if not rows or connection.dialect.name == "sqlite":
         return placed + [row + _IN_ITS_ROW for row in rows]
-    segment = connection.execute(_OPEN_PARTITION).scalar_one()
+    # The first try finds none if the partition was closed and dropped while it ran.
+    segment = connection.scalar(_OPEN_PARTITION) or connection.execute(_OPEN_PARTITION).scalar_one()
     statement = f"COPY {partition_name(segment)} FROM STDIN (FORMAT BINARY)"
     with driver_cursor(connection) as cursor, cursor.copy(statement) as copy:
         copy.set_types(("bigint", "bigint", "bigint", "bytea"))

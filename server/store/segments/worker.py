@@ -19,6 +19,7 @@ from rankwatch.server.store.segments.objects import (
 from rankwatch.server.worker import BackgroundService
 
 _PERIOD_S = 2.0
+_RETRY_S = 30.0  # after a refusal; each try leaves a row behind
 _PAUSE_S = 0.01  # between two objects, so that ingest gets its turn at SQLite's one writer
 _SETTLED_US = 60_000_000  # after an outage, the store may still be finishing old uploads
 
@@ -40,7 +41,9 @@ class ObjectWorker(BackgroundService):
 
     def _run(self) -> None:
         has_failed = has_more = False
-        while not self._stopping.wait(_PAUSE_S if has_more else _PERIOD_S):
+        while not self._stopping.wait(
+            _RETRY_S if has_failed else _PAUSE_S if has_more else _PERIOD_S
+        ):
             has_more = False
             try:
                 has_more, has_failed = self.work(clock.now_us()), False

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rankwatch.server import clock
-from rankwatch.server.store import Store, ingest
+from rankwatch.server.store import Store
+from rankwatch.server.store.segments import placement
 from rankwatch.server.store.segments.accounting import QUIET_US
 from rankwatch.server.store.segments.partitions import Partitions
 from tests.server.store.segments.checks import large_block, partitions, places, stored_blocks
@@ -88,16 +89,15 @@ def test_a_partition_that_a_late_transaction_writes_to_is_not_dropped(postgres_a
     run, store = Run(postgres_api, 1), postgres_api.store
     noise(run, 1, 1)
     settle(run)
-    place_blocks = ingest.place_blocks
+    partition_name = placement.partition_name
 
-    def place_then_expire(*arguments):
-        rows = place_blocks(*arguments)
+    def expire_before_the_write(segment):
         rotate(store)
         expire_before(run, 100)  # after which no block of the closed partition is visible
-        return rows
+        return partition_name(segment)
 
     with monkeypatch.context() as patch:
-        patch.setattr(ingest, "place_blocks", place_then_expire)
+        patch.setattr(placement, "partition_name", expire_before_the_write)
         late = Run(postgres_api, 1, age_s=0)
         noise(late, 1000, 1)
     sweep(store, clock.now_us())
