@@ -98,10 +98,11 @@ def test_a_server_that_starts_in_an_outage_or_without_the_flag_names_a_hang(
 ):
     flags, host = ("--hang-after", "2"), Host("large")
     with ServerProcess(
-        tmp_path, *flags, "--no-monitor", "--blocks", f"s3://{bucket.name}"
+        tmp_path, *flags, "--no-monitor", "--workers", "2", "--blocks", f"s3://{bucket.name}"
     ) as server:
         blocks = [(number, large_block()) for number in range(100, 100 + BLOCKS)]
         assert post(server, replace(host.batch(), blocks=blocks)).status_code == 200
+    assert list(bucket.sizes().values()) == [BLOCKS * len(large_block())]
     since_us = monotonic_us()
     with (
         minio.frozen(),
