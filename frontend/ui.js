@@ -176,13 +176,10 @@ export function Choice({ label, all, choices, value, onChoose }) {
   </select>`;
 }
 
-/**
- * The field that "/" goes to. Its text is the address's `search`, unless `onInput` takes it.
- * @param {{label: string, value: string, onInput?: (text: string) => void}} props
- */
-export function Search({ label, value, onInput = (search) => change({ search }, { series: "search" }) }) {
+/** The field that "/" goes to. It writes the address's `search`. @param {{label: string, value: string}} props */
+export function Search({ label, value }) {
   /** @param {{currentTarget: HTMLInputElement}} event */
-  const type = (event) => onInput(event.currentTarget.value);
+  const type = (event) => change({ search: event.currentTarget.value }, { series: "search" });
   return html`<label class="search">
     ${icon("search")}
     <input type="search" aria-label=${label} placeholder=${label} value=${value} onInput=${type}

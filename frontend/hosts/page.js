@@ -1,6 +1,6 @@
 /** The hosts across jobs: each suspect with its reasons, and then all of them. */
 
-import { change, jobUrl } from "../address.js";
+import { jobUrl } from "../address.js";
 import { getJson, nowUs, request, usePoll } from "../api.js";
 import { formatAge, formatCount, formatMoment, plural, spaced } from "../format.js";
 import { mayWrite, ownTeam } from "../shell/caller.js";
@@ -18,7 +18,7 @@ const HEADINGS = ["Host", "#Attempts", "#Faults", "Latest fault", "#Last job"];
 
 /** @param {RecentFault} fault */
 function faultLine({ kind, at_us, job, team, attempt, finding, imported }) {
-  const url = job && jobUrl(job, { team, attempt, view: "findings", finding });
+  const url = job && jobUrl(job, { team, attempt, finding });
   return html`<span class="fault">
     <span class="tag calm">${spaced(kind)}</span>
     ${url ? html`<a href=${url}>${job}</a>` : html`<span class="muted">a deleted job</span>`}
@@ -40,7 +40,7 @@ function ClearDialog({ host, onClose, onCleared }) {
     ${failed && html`<${WriteFailure} outcome="It was not cleared" ...${failed} />`}
     <div class="tools">
       <button onClick=${onClose}>Cancel</button>
-      <button class="primary" disabled=${busy} onClick=${clear}>Clear the host</button>
+      <button class="primary" aria-disabled=${busy} onClick=${clear}>Clear the host</button>
     </div>
   <//>`;
 }
@@ -80,7 +80,7 @@ export function HostsPage({ query }) {
   const [clears, setClears] = useState(0);
   const { data, failure } = usePoll(
     /** @returns {Promise<ClusterHosts>} */
-    () => getJson("/hosts", { search, limit }),
+    () => getJson("/hosts", { search: search.trim(), limit }),
     [search, limit, clears],
     { everyMs: 5000, vital: true },
   );
@@ -92,8 +92,7 @@ export function HostsPage({ query }) {
       <h1>Hosts</h1>
       <span class="muted">${data && `${plural(data.total, "host")}, ${data.suspects || "none"} suspect`}</span>
       <div class="tools">
-        <${Search} label="Search hosts" value=${search}
-          onInput=${(/** @type {string} */ text) => change({ search: text }, { series: "search" })} />
+        <${Search} label="Search hosts" value=${search} />
       </div>
     </div>
     <${Progress} ...${{ data, failure }} what="the hosts" />

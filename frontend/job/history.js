@@ -1,11 +1,12 @@
 /** Every finding that the attempt has had, newest first, and the chosen one in full. */
 
-import { changedUrl, wholeNumber } from "../address.js";
+import { changedUrl } from "../address.js";
 import { getPart, usePoll } from "../api.js";
 import { formatDuration, formatMoment, formatRanks, plural, spaced } from "../format.js";
 import { Card, Empty, html, Progress, Table } from "../ui.js";
 import { toneOf } from "../verdict/answers.js";
 import { FindingCard } from "../verdict/finding.js";
+import { LinkNotice, useLinkedFinding } from "../verdict/linked.js";
 
 /** @import { Finding } from "../types.js" */
 
@@ -17,10 +18,11 @@ export function History({ health, query, hostOf }) {
     [],
     { everyMs: 2000 },
   );
+  const linked = useLinkedFinding(health, query);
   if (!data) return html`<${Progress} ...${{ data, failure }} what="the findings" />`;
   const rows = data.findings;
-  const chosen = rows.find(({ id }) => id === wholeNumber(query, "finding")) ?? rows.at(0);
-  if (!chosen) {
+  const chosen = linked.id === null ? rows.at(0) : linked.finding;
+  if (rows.length === 0) {
     return html`<${Card} title="Findings"><${Empty}>Nothing has been found in this attempt.<//><//>`;
   }
   const firstUs = Math.min(health.started_us, ...rows.map((one) => one.began_us));
@@ -37,7 +39,7 @@ export function History({ health, query, hostOf }) {
     const stretch = { right: percent(lastUs - began_us - lastedUs), width: percent(lastedUs) };
     return [
       html`<span class="tag ${toneOf(finding)}">${spaced(kind)}</span>`,
-      html`<a class="clamped" href=${changedUrl({ finding: id })}>${summary}</a>`,
+      html`<a class="clamped" href=${changedUrl({ attempt: health.attempt, finding: id })}>${summary}</a>`,
       culprits.length ? formatRanks(culprits) : null,
       formatMoment(began_us),
       lasted_s === null ? html`<strong>open</strong>` : lasted_s ? formatDuration(lasted_s) : "under 1 s",
@@ -51,8 +53,12 @@ export function History({ health, query, hostOf }) {
     <${Card} title="Findings" note="${plural(data.total, "finding")}, ${open || "none"} open${cut}">
       <${Table} label="History" rows=${rows} cells=${cells} limit=${8}
         headings=${["Kind", "Summary", "Culprits", "#Began", "#Lasted", "In the job's life"]}
-        classOf=${(/** @type {Finding} */ row) => (row === chosen ? "marked good" : "")} />
+        classOf=${(/** @type {Finding} */ row) => (row.id === chosen?.id ? "marked good" : "")} />
     <//>
-    <${FindingCard} key=${chosen.id} finding=${chosen} ...${{ health, hostOf }} />
+    ${
+      chosen
+        ? html`<${FindingCard} key=${chosen.id} finding=${chosen} ...${{ health, hostOf }} />`
+        : html`<${LinkNotice} health=${health} ...${linked} />`
+    }
   `;
 }

@@ -1,13 +1,13 @@
 /** A job opens on this: the verdict, the ranks and the timeline. */
 
 import { changedUrl } from "../address.js";
-import { formatMoment, plural } from "../format.js";
+import { plural } from "../format.js";
 import { icon } from "../icons.js";
 import { RankGrid } from "../ranks/grid.js";
 import { Timeline } from "../timeline/view.js";
-import { html, Progress, STATUSES } from "../ui.js";
+import { html, STATUSES } from "../ui.js";
 import { FindingCard } from "../verdict/finding.js";
-import { useLinkedFinding } from "../verdict/linked.js";
+import { LinkNotice, useLinkedFinding } from "../verdict/linked.js";
 
 /** @import { Health, Status } from "../types.js" */
 
@@ -38,24 +38,6 @@ function PlainVerdict({ health: { status, closed_findings, note, imported } }) {
       </a>`
     }
   </article>`;
-}
-
-/**
- * Says so if the finding that a link names is over, or is not there.
- * @param {{health: Health} & ReturnType<typeof useLinkedFinding>} props
- */
-function LinkNotice({ health, id, finding, failure }) {
-  if (id === null || finding?.open) return null;
-  if (!finding && ![404, 422].includes(failure?.status ?? 0)) {
-    return html`<${Progress} data=${null} failure=${failure} what="the finding" />`;
-  }
-  const fate = finding
-    ? `This link's finding was over at ${formatMoment(finding.closed_us ?? 0)}.`
-    : `This link names finding ${id}, which this attempt does not have.`;
-  return html`<p class="notice calm" role="status">
-    <strong>${fate}</strong> The job's status is now ${health.status}.
-    ${" "}<a href=${changedUrl({ finding: null })}>Show only the present verdict</a>
-  </p>`;
 }
 
 /** @param {import("./page.js").ViewProps} props */

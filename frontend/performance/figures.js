@@ -19,7 +19,12 @@ export const MARGIN = { l: 62, r: 10, t: 8, b: 26 };
 /** More ranks than this share columns, since bars would be thinner than a pixel. */
 const MAX_COLUMNS = 128;
 export const HOVER = { hovertemplate: "%{hovertext}<extra></extra>" };
-const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x"];
+/** Plotly's markers, each with the character that stands for it in the legend. */
+const SYMBOLS = Object.entries({ circle: "●", square: "■", diamond: "◆", "triangle-up": "▲", x: "✖" });
+const TICK_LABEL_PX = 72;
+
+/** How many labels an axis has room for. @param {number} widthPx the chart's */
+const tickCount = (widthPx) => Math.min(8, Math.max(2, Math.floor((widthPx - MARGIN.l) / TICK_LABEL_PX)));
 
 /** @type {Record<Part, {label: string, colour: string}>} */
 export const PARTS = {
@@ -80,13 +85,13 @@ export function stepFigure({ steps: { step, at_us, count, mean_ms, max_ms } }, w
   };
 }
 
-/** Ranks in at most MAX_COLUMNS columns, each a list of indices. @param {number[]} ranks */
-function columnsOf(ranks) {
+/** Ranks in at most MAX_COLUMNS columns, each a list of indices. @param {number[]} ranks @param {number} widthPx */
+function columnsOf(ranks, widthPx) {
   const size = Math.ceil(ranks.length / MAX_COLUMNS);
   const columns = Array.from({ length: Math.ceil(ranks.length / size) }, (_, at) =>
     ranks.slice(at * size, (at + 1) * size).map((_, within) => at * size + within),
   );
-  const stride = 2 ** Math.max(0, Math.ceil(Math.log2(columns.length / 8)));
+  const stride = 2 ** Math.max(0, Math.ceil(Math.log2(columns.length / tickCount(widthPx))));
   const ticked = columns.map((_, at) => at).filter((at) => at % stride === 0);
   const xaxis = axis({
     tickvals: ticked,
@@ -104,10 +109,10 @@ function columnsOf(ranks) {
   return { columns, layout };
 }
 
-/** @param {Performance} performance */
-export function shareFigure(performance) {
+/** @param {Performance} performance @param {number} widthPx */
+export function shareFigure(performance, widthPx) {
   const [{ ranks }, parts] = [performance, partsOf(performance)];
-  const { columns, layout } = columnsOf(ranks.rank);
+  const { columns, layout } = columnsOf(ranks.rank, widthPx);
   /** @param {Part} part @param {number[]} column */
   const mean = (part, column) =>
     column.reduce((sum, at) => sum + ranks[part][at], 0) / column.length;
@@ -141,10 +146,10 @@ export function shareFigure(performance) {
 /**
  * A bar for each rank. Where ranks share a column it shows the highest, so that no outlier is lost.
  * @param {{ranks: number[], values: number[], yaxis: object, colour: (at: number) => string,
- *   describe: (at: number) => string}} series
+ *   describe: (at: number) => string, widthPx: number}} series
  */
-function rankBars({ ranks, values, yaxis, colour, describe }) {
-  const { columns, layout } = columnsOf(ranks);
+function rankBars({ ranks, values, yaxis, colour, describe, widthPx }) {
+  const { columns, layout } = columnsOf(ranks, widthPx);
   const tops = columns.map((column) =>
     column.reduce((top, at) => (values[at] > values[top] ? at : top)),
   );
@@ -163,10 +168,11 @@ function rankBars({ ranks, values, yaxis, colour, describe }) {
 export const highest = (values) =>
   values.reduce((top, value, at) => (value > values[top] ? at : top), 0);
 
-/** @param {Performance} performance @param {Set<number>} stragglers */
-export function latenessFigure({ ranks: { rank, late_calls, late_ms, late_share } }, stragglers) {
+/** @param {Performance} performance @param {Set<number>} stragglers @param {number} widthPx */
+export function latenessFigure({ ranks: { rank, late_calls, late_ms, late_share } }, stragglers, widthPx) {
   const { perMs, yaxis } = durationAxis(late_ms[highest(late_ms)]);
   return rankBars({
+    widthPx,
     ranks: rank,
     values: late_ms.map((ms) => ms * perMs),
     yaxis,
@@ -178,9 +184,10 @@ export function latenessFigure({ ranks: { rank, late_calls, late_ms, late_share 
   });
 }
 
-/** @param {NonNullable<Performance["bubbles"]>} bubbles */
-export function bubbleFigure({ rank, idle, micro_steps }) {
+/** @param {NonNullable<Performance["bubbles"]>} bubbles @param {number} widthPx */
+export function bubbleFigure({ rank, idle, micro_steps }, widthPx) {
   return rankBars({
+    widthPx,
     ranks: rank,
     values: idle,
     yaxis: axis({ rangemode: "tozero", tickformat: ".0%", nticks: 6 }),
@@ -195,17 +202,17 @@ export function bandwidthSeries(points) {
   const lines = Map.groupBy(sized, ({ op, ranks }) => `${op}, ${plural(ranks, "rank")}`);
   const ops = [...lines.values()].map(([{ op }]) => op);
   return [...lines].map(([label, own], at) => {
-    const symbol = SYMBOLS[(at - ops.indexOf(ops[at])) % SYMBOLS.length];
-    return { label, points: own, colour: lookOfOp(ops[at]).colour, symbol };
+    const [symbol, sign] = SYMBOLS[(at - ops.indexOf(ops[at])) % SYMBOLS.length];
+    return { label, points: own, colour: lookOfOp(ops[at]).colour, symbol, sign };
   });
 }
 
-/** @param {Bandwidth[]} points @param {"bus_gb_per_s" | "algorithm_gb_per_s"} measure */
-export function bandwidthFigure(points, measure) {
+/** @param {Bandwidth[]} points @param {"bus_gb_per_s" | "algorithm_gb_per_s"} measure @param {number} widthPx */
+export function bandwidthFigure(points, measure, widthPx) {
   const series = bandwidthSeries(points);
   const powers = series.flatMap((line) => line.points.map(({ bytes }) => Math.log2(bytes)));
   const [low, high] = [Math.floor(Math.min(...powers)) - 1, Math.ceil(Math.max(...powers)) + 1];
-  const stride = Math.ceil((high - low) / 7);
+  const stride = Math.ceil((high - low) / tickCount(widthPx));
   const ticks = Array.from({ length: high + 1 }, (_, power) => power).filter(
     (power) => power % stride === 0,
   );
@@ -228,8 +235,6 @@ export function bandwidthFigure(points, measure) {
     })),
     layout: {
       margin: { ...MARGIN, l: 72 },
-      showlegend: true,
-      legend: { x: 1.02, y: 1, tracegroupgap: 0 },
       xaxis: axis({
         range: [low, high],
         tickvals: ticks,

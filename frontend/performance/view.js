@@ -47,6 +47,10 @@ const TO_RANK = {
   plotly_click: (/** @type {any} */ { points }) => go(rankUrl(points[0].customdata)),
 };
 
+/** A legend's entry. Plotly's own would take half of a phone's chart. @param {{label: string, colour: string, sign: string}} series */
+const seriesLabel = ({ label, colour, sign }) =>
+  html`<span><span style=${{ color: `var(${colour})` }}>${sign}</span> ${label}</span>`;
+
 /** @param {{data: Document}} props */
 function Headlines({ data: { step_ms, shares, ranks, bubbles } }) {
   const latest = figures.highest(ranks.late_share);
@@ -101,8 +105,15 @@ function Sites({ sites }) {
   <//>`;
 }
 
-/** @param {{data: Document, measure: string, stragglers: number[]}} props */
-function Charts({ data, measure, stragglers }) {
+/** @param {import("../types.js").Health} health */
+function whyNoSteps({ step, imported }) {
+  if (step) return `No whole step lies in this window. The job has reached step ${formatCount(step)}.`;
+  if (imported) return "These files mark no steps.";
+  return html`No step has been seen yet. Where no optimizer marks them, call ${code("rankwatch.step()")} at the start of each.`;
+}
+
+/** @param {{data: Document, health: import("../types.js").Health, measure: string, stragglers: number[]}} props */
+function Charts({ data, health, measure, stragglers }) {
   const { steps, ranks, bandwidth, bubbles } = data;
   /** @param {string} label @param {(widthPx: number) => import("../plot.js").Figure} build @param {object} [events] */
   const plot = (label, build, events) =>
@@ -111,7 +122,7 @@ function Charts({ data, measure, stragglers }) {
     swatch(figures.PARTS[part].colour, figures.PARTS[part].label),
   );
   const picker = html`<${Segments} label="Bandwidth" choices=${MEASURES} value=${measure}
-    onChoose=${(/** @type {string} */ key) => change({ bandwidth: key }, { replace: true })} />`;
+    onChoose=${(/** @type {string} */ key) => change({ bandwidth: key }, { series: "bandwidth" })} />`;
   const untimed = html`<${Empty}>No operation in this window has times.<//>`;
   return html`
     ${
@@ -126,30 +137,31 @@ function Charts({ data, measure, stragglers }) {
         ${
           steps.step.length
             ? plot("Step time", (widthPx) => figures.stepFigure(data, widthPx))
-            : html`<${Empty}>No steps are marked. Call <code>rankwatch.step()</code> at the start of each.<//>`
+            : html`<${Empty}>${whyNoSteps(health)}<//>`
         }
       <//>
       <${Card} title="Where the time goes" tools=${html`<div class="legend">${legend}</div>`}>
-        ${ranks.rank.length ? plot("Shares of time by rank", () => figures.shareFigure(data), TO_RANK) : untimed}
+        ${ranks.rank.length ? plot("Shares of time by rank", (widthPx) => figures.shareFigure(data, widthPx), TO_RANK) : untimed}
       <//>
       <${Card} title="Lateness" note="How late each rank typically is, where it is late">
-        ${ranks.rank.length ? plot("Lateness by rank", () => figures.latenessFigure(data, new Set(stragglers)), TO_RANK) : untimed}
+        ${ranks.rank.length ? plot("Lateness by rank", (widthPx) => figures.latenessFigure(data, new Set(stragglers), widthPx), TO_RANK) : untimed}
       <//>
       <${Card} title="Bandwidth by message size" note="As nccl-tests counts it, without waiting" tools=${picker}>
         ${
           figures.bandwidthSeries(bandwidth).length
-            ? plot("Bandwidth by message size", () =>
-                figures.bandwidthFigure(bandwidth, measure ? "algorithm_gb_per_s" : "bus_gb_per_s"),
+            ? plot("Bandwidth by message size", (widthPx) =>
+                figures.bandwidthFigure(bandwidth, measure ? "algorithm_gb_per_s" : "bus_gb_per_s", widthPx),
               )
             : untimed
         }
+        <div class="legend">${figures.bandwidthSeries(bandwidth).map(seriesLabel)}</div>
       <//>
     </div>
     ${data.sites.length > 0 && html`<${Sites} sites=${data.sites} />`}
     ${
       bubbles &&
       html`<${Card} title="Pipeline bubbles" note="The share of a pipeline's runs in which a rank worked on no micro-step">
-        ${plot("Idle share by rank", () => figures.bubbleFigure(bubbles), TO_RANK)}
+        ${plot("Idle share by rank", (widthPx) => figures.bubbleFigure(bubbles, widthPx), TO_RANK)}
       <//>`
     }
   `;
@@ -184,6 +196,6 @@ export function Performance({ health, query }) {
       <div class="tools"><${PeriodPicker} query=${query} choices=${PERIODS} otherwise="all" /></div>
     </div>
     <${Progress} ...${{ data, failure }} what="the performance figures" />
-    ${data && html`<${Headlines} data=${data} /><${Charts} data=${data} measure=${query.get("bandwidth") ?? ""} stragglers=${stragglers} />`}
+    ${data && html`<${Headlines} data=${data} /><${Charts} ...${{ data, health }} measure=${query.get("bandwidth") ?? ""} stragglers=${stragglers} />`}
   `;
 }

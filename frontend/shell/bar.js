@@ -1,6 +1,6 @@
 /** The top bar: where one is, whether the server answers, and what every page offers. */
 
-import { go, ROOT, urlOf } from "../address.js";
+import { address, go, ROOT, urlOf } from "../address.js";
 import { isOverdue, lostSinceUs } from "../api.js";
 import { formatClock } from "../format.js";
 import { icon } from "../icons.js";
@@ -11,6 +11,8 @@ import { useState } from "../vendor/hooks.js";
 import { mayWrite } from "./caller.js";
 import { Help } from "./help.js";
 import { openImport } from "./importing.js";
+
+const PAGES = { "": "Jobs", hosts: "Hosts", usage: "Usage" };
 
 /** @param {{job: string | null, locked: boolean}} props */
 export function Bar({ job, locked }) {
@@ -26,14 +28,16 @@ export function Bar({ job, locked }) {
     g: () => go(ROOT),
     t: switchTheme,
   });
+  const current = job === null && address.value.page;
+  /** @param {[string, string]} entry */
+  const link = ([page, label]) =>
+    html`<a href=${urlOf(`./${page}`)} aria-current=${page === current ? "page" : undefined}>${label}</a>`;
   const themeLabel = dark ? "Light theme" : "Dark theme";
   return html`<header class="bar">
     <nav aria-label="Site">
       <a class="brand" href=${ROOT}><img src=${urlOf("static/icon.svg")} alt="" /><span class="worded">rankwatch</span></a>
-      <a href=${ROOT}>Jobs</a>
-      ${job !== null && html`${icon("right")}<span class="crumb clipped">${job}</span>`}
-      <a class="section" href=${urlOf("hosts")}>Hosts</a>
-      <a class="section" href=${urlOf("usage")}>Usage</a>
+      ${Object.entries(PAGES).map(link)}
+      ${job !== null && html`<span class="crumb clipped">${job}</span>`}
       <div class="tools">
         ${
           !locked &&

@@ -9,7 +9,7 @@ import { TokenForm } from "./token.js";
 const GENERAL = [
   ["1 – 8", "A job's views"],
   ["g", "All jobs"],
-  ["/", "Search the jobs or the ranks"],
+  ["/", "Search the jobs, hosts or ranks"],
   ["c", "Copy the report in view"],
   ["[ ]", "From a rank's page to its neighbours"],
   ["t", "Light or dark"],

@@ -134,7 +134,7 @@ export function buildFigure(scene, originUs, widthPx) {
         showgrid: false,
       }),
       shapes: [...bands, ...marks.shapes],
-      annotations: [...rowLabels(scene), ...marks.annotations],
+      annotations: [...rowLabels(scene, widthPx), ...marks.annotations],
     },
   };
 }

@@ -17,6 +17,8 @@ const STEP_LABEL_PX = 76;
 const MIN_STEP_GAP = 0.8; // of a label's room, so that a little jitter drops no label
 const CHARACTER_PX = 7;
 const MIN_WRITTEN_ROW_PX = 26;
+/** On a narrower chart, a whole label would hide its row. */
+const MIN_WORDY_PX = 520;
 
 /** The rows of culprits, with their findings. @param {Scene} scene @returns {Map<number, Finding>} */
 export function culpritRows({ findings, rowOf, rowCount }) {
@@ -70,32 +72,35 @@ const label = (text, colour, place) => ({
 /**
  * What a rank is stuck in. A host that runs ahead has queued more, which its device has not reached.
  * @param {import("../types.js").Span[]} spans its open ones
+ * @param {boolean} [isBrief]
  */
-export function describeWait(spans) {
+export function describeWait(spans, isBrief = false) {
   const oldest = spans.toSorted((a, b) => a.start_us - b.start_us);
   const running = oldest.find(({ state, waiting_us }) => state !== "enqueued" || waiting_us !== null);
   const span = running ?? oldest[0];
   const call = `${nameCall(span)}${span.group ? ` of group ${span.group}` : ""}`;
   const waited = formatDuration((span.end_us - span.start_us) / 1e6);
+  if (isBrief) return `${span.op}, ${running ? waited : "queued"}`;
   return running ? `in ${call} for ${waited}` : `${call} queued for ${waited}, not started`;
 }
 
-/** At the right end of a row, what its rank is stuck in, or why it is the culprit. @param {Scene} scene */
-export function rowLabels(scene) {
+/** At the right end of a row, what its rank is stuck in, or why it is the culprit. @param {Scene} scene @param {number} widthPx */
+export function rowLabels(scene, widthPx) {
+  const isNarrow = widthPx < MIN_WORDY_PX;
   const { pieces, rowPx, ranks, stretch, timeline, findings } = scene;
   const hung = pieces.find(([look]) => look === LOOKS.hung)?.[1] ?? [];
   const culprits = culpritRows(scene);
   /** @type {Map<number, string>} */
   const texts = new Map();
   for (const [row, own] of rowPx < MIN_LABELLED_ROW_PX ? [] : Map.groupBy(hung, ({ row }) => row)) {
-    texts.set(row, describeWait(own.map(({ span }) => span)));
+    texts.set(row, describeWait(own.map(({ span }) => span), isNarrow));
   }
   // A culprit's state is that of now, so it does not belong on a stretch before the trouble.
   const troubleInSight = hung.length > 0 || stretch.endUs >= timeline.now_us;
   for (const row of troubleInSight ? namedRows(scene) : []) {
     const finding = blocking(findings).find((one) => one === culprits.get(row));
     const { state, site } = finding?.evidence.ranks?.find((one) => one.rank === ranks[row]) ?? {};
-    const text = [state, site].filter(Boolean).join(" at ");
+    const text = [state, !isNarrow && site].filter(Boolean).join(" at ");
     if (text && !texts.has(row)) texts.set(row, text);
   }
   const end = { xref: "paper", x: 1, xanchor: "right", xshift: -8 };

@@ -1,7 +1,9 @@
 /** The finding that the address names. A link outlives it, so it may be closed by now. */
 
-import { wholeNumber } from "../address.js";
+import { changedUrl, wholeNumber } from "../address.js";
 import { getPart, usePoll } from "../api.js";
+import { formatMoment } from "../format.js";
+import { html, Progress } from "../ui.js";
 
 /** @import { Finding, Health } from "../types.js" */
 
@@ -21,4 +23,22 @@ export function useLinkedFinding(health, query) {
     { everyMs: 60_000 },
   );
   return { id, finding: known ?? (data?.id === id ? data : null), failure };
+}
+
+/**
+ * Says so if the finding that a link names is over, or is not there.
+ * @param {{health: Health} & ReturnType<typeof useLinkedFinding>} props
+ */
+export function LinkNotice({ health, id, finding, failure }) {
+  if (id === null || finding?.open) return null;
+  if (!finding && ![404, 422].includes(failure?.status ?? 0)) {
+    return html`<${Progress} data=${null} failure=${failure} what="the finding" />`;
+  }
+  const fate = finding
+    ? `This link's finding was over at ${formatMoment(finding.ended_us ?? finding.closed_us ?? 0)}.`
+    : `This link names finding ${id}, which this attempt does not have.`;
+  return html`<p class="notice calm" role="status">
+    <strong>${fate}</strong> The job's status is now ${health.status}.
+    ${" "}<a href=${changedUrl({ view: null, finding: null })}>Go to its verdict</a>
+  </p>`;
 }

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from tests.frontend import chart
 from tests.frontend.planted import DROPPED_SEQ, LAST_SEQ, plant, record
-from tests.support.batches import Host
+from tests.support.batches import Host, heartbeat
 
 
 def test_a_copied_link_shows_its_finding_however_old_and_after_a_restart(page, provoked, server):
@@ -24,6 +24,8 @@ def test_a_copied_link_shows_its_finding_however_old_and_after_a_restart(page, p
     page.goto(link.replace("finding=121", "finding=1"))
     expect(headings.first).to_have_text("Finding 1 blames rank 1.")
     expect(page.get_by_text("This link's finding was over at")).to_be_visible()
+    page.goto(link.replace("finding=121", "finding=1&view=findings"))
+    expect(headings).to_have_text(["Finding 1 blames rank 1."])
     page.goto(link.replace("finding=121", "finding=500"))
     expect(page.get_by_text("names finding 500, which this attempt does not have")).to_be_visible()
 
@@ -103,6 +105,16 @@ def test_back_undoes_a_zoom_and_typed_ranks_outlive_zooms_and_groups(page, serve
     expect(ranks).to_have_value("2,3")
     page.get_by_role("button", name="Clear the filters").click()
     assert chart.rows_of(page, "all_reduce") == {0, 1, 2, 3}
+
+
+def test_a_job_that_stands_still_is_not_told_to_mark_its_steps(page, server):
+    host = Host()
+    host.send(server, heartbeats=[heartbeat(rank, step=85) for rank in host.ranks])
+    server.wait_for_health(host.job, lambda health: health["step"])
+    page.goto(f"{server.url}/jobs/{host.job}?view=performance&last=60")
+    expect(page.get_by_role("region", name="Step time")).to_contain_text(
+        "No whole step lies in this window. The job has reached step 85."
+    )
 
 
 def test_an_empty_view_gives_its_true_reason(page, provoked, server):

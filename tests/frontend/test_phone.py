@@ -98,6 +98,14 @@ def test_every_page_and_dialog_fits_the_screen_with_whole_words(page, server):
         check(name)
         page.get_by_role("button", name="Close").tap()
 
+    for name in ("Hosts", "Usage"):
+        page.get_by_role("navigation", name="Site").get_by_role("link", name=name).tap()
+        expect(page.get_by_role("heading", level=1)).to_have_text(name)
+        check(name)
+    page.goto(f"{job.url}?view=compare&base={plant(server).name}")
+    page.get_by_label("Difference").wait_for()
+    check("a comparison")
+
     page.goto(f"{job.url}?view=ranks&rank=1")
     page.get_by_role("link", name="all_gather #20").wait_for()
     check("a rank")
