@@ -91,7 +91,7 @@ export function Waterfall({ connections, absent, last, hostOf }) {
     <ol class="waterfall">
       <li class="ruler" aria-hidden="true">
         <div class="track">
-          ${stretches.map(({ startUs, left, width }) => html`<span style="left:${percent(left)}; width:${percent(width)}">${formatClock(startUs, width > 0.1 ? 3 : 0)}</span>`)}
+          ${stretches.map(({ startUs, left, width }) => html`<span style="left:${percent(left)}; width:${percent(width)}"><time>${formatClock(startUs, width > 0.1 ? 3 : 0)}</time></span>`)}
           ${stretches[stretches.length - 1].width > 0.25 && html`<span class="end">${formatClock(endUs, 3)}</span>`}
         </div>
         <span class="number">Total</span>

@@ -64,7 +64,7 @@ export function Chart({ scene, originUs, step }) {
     change({ ...scaled(stretch, 1 / 8, atUs), ...fewer });
   }
 
-  /** What cannot be selected shows its tooltip instead. @param {PointerEvent} event */
+  /** What cannot be selected shows its tooltip instead. @param {MouseEvent} event */
   function tap(event) {
     const exact = pointOf(event);
     const near = TAP_OFFSETS_PX.map((px) => ({ ...exact, xPx: exact.xPx + px }));

@@ -141,7 +141,7 @@ export function CollectiveCard({ health, selection, step, obstacle }) {
   const missing = failure?.status === 404;
   const holder = useRef(/** @type {HTMLElement | null} */ (null));
   useLayoutEffect(
-    () => holder.current?.firstElementChild?.scrollIntoView({ block: "nearest" }),
+    () => holder.current?.querySelector("header")?.scrollIntoView({ block: "nearest" }),
     [],
   );
 

@@ -31,13 +31,14 @@ function followed({ startUs, endUs }, fingers, box) {
   return { startUs: fromUs, endUs: fromUs + lengthUs };
 }
 
-/** The listeners to give the chart's element. @param {Stretch} shown @param {(event: PointerEvent) => void} onTap */
+/** The listeners to give the chart's element. @param {Stretch} shown @param {(event: MouseEvent) => void} onTap */
 export function useTouch(shown, onTap) {
   const { current: gesture } = useRef({
     fingers: /** @type {Fingers} */ (new Map()),
     start: shown,
     latest: shown,
     hasMoved: false,
+    isTap: false,
     timer: 0,
   });
 
@@ -49,6 +50,7 @@ export function useTouch(shown, onTap) {
 
   /** @param {PointerEvent & {currentTarget: HTMLElement}} event */
   function down(event) {
+    gesture.isTap = false;
     if (event.pointerType !== "touch") return;
     event.preventDefault(); // or the browser would send a mouse's events too
     event.currentTarget.setPointerCapture(event.pointerId); // Plotly replaces what lies inside
@@ -75,7 +77,7 @@ export function useTouch(shown, onTap) {
   /** @param {PointerEvent} event a cancel means that the browser has begun to scroll */
   function up(event) {
     if (!gesture.fingers.delete(event.pointerId)) return;
-    if (event.type === "pointerup" && !gesture.hasMoved) onTap(event);
+    gesture.isTap = event.type === "pointerup" && !gesture.hasMoved;
     restart();
   }
 
@@ -85,5 +87,7 @@ export function useTouch(shown, onTap) {
     onPointerMoveCapture: move,
     onPointerUp: up,
     onPointerCancel: up,
+    // Not sooner, or this click would land on whatever the tap has brought under the finger.
+    onClick: (/** @type {MouseEvent} */ event) => gesture.isTap && onTap(event),
   };
 }
