@@ -18,7 +18,7 @@ const HEADINGS = ["Host", "#Attempts", "#Faults", "Latest fault", "#Last job"];
 
 /** @param {RecentFault} fault */
 function faultLine({ kind, at_us, job, team, attempt, finding, imported }) {
-  const url = job && jobUrl(job, { team, attempt, finding });
+  const url = job && jobUrl(job, { team, attempt, view: "findings", finding });
   return html`<span class="fault">
     <span class="tag calm">${spaced(kind)}</span>
     ${url ? html`<a href=${url}>${job}</a>` : html`<span class="muted">a deleted job</span>`}

@@ -31,6 +31,21 @@ function followed({ startUs, endUs }, fingers, box) {
   return { startUs: fromUs, endUs: fromUs + lengthUs };
 }
 
+/** A tap may end with a click, which would land on whatever it has brought under the finger. */
+function ignoreNextClick() {
+  const listening = new AbortController();
+  /** @param {Event} event */
+  function end(event) {
+    listening.abort();
+    if (event.type !== "click") return;
+    event.preventDefault();
+    event.stopPropagation();
+  }
+  for (const type of ["click", "pointerdown", "keydown"]) {
+    addEventListener(type, end, { capture: true, signal: listening.signal });
+  }
+}
+
 /** The listeners to give the chart's element. @param {Stretch} shown @param {(event: MouseEvent) => void} onTap */
 export function useTouch(shown, onTap) {
   const { current: gesture } = useRef({
@@ -38,7 +53,6 @@ export function useTouch(shown, onTap) {
     start: shown,
     latest: shown,
     hasMoved: false,
-    isTap: false,
     timer: 0,
   });
 
@@ -50,7 +64,6 @@ export function useTouch(shown, onTap) {
 
   /** @param {PointerEvent & {currentTarget: HTMLElement}} event */
   function down(event) {
-    gesture.isTap = false;
     if (event.pointerType !== "touch") return;
     event.preventDefault(); // or the browser would send a mouse's events too
     event.currentTarget.setPointerCapture(event.pointerId); // Plotly replaces what lies inside
@@ -77,7 +90,10 @@ export function useTouch(shown, onTap) {
   /** @param {PointerEvent} event a cancel means that the browser has begun to scroll */
   function up(event) {
     if (!gesture.fingers.delete(event.pointerId)) return;
-    gesture.isTap = event.type === "pointerup" && !gesture.hasMoved;
+    if (event.type === "pointerup" && !gesture.hasMoved) {
+      ignoreNextClick();
+      onTap(event);
+    }
     restart();
   }
 
@@ -87,7 +103,5 @@ export function useTouch(shown, onTap) {
     onPointerMoveCapture: move,
     onPointerUp: up,
     onPointerCancel: up,
-    // Not sooner, or this click would land on whatever the tap has brought under the finger.
-    onClick: (/** @type {MouseEvent} */ event) => gesture.isTap && onTap(event),
   };
 }

@@ -135,15 +135,16 @@ def test_a_tap_selects_a_pinch_zooms_and_a_swipe_pans_or_scrolls(page, server):
     zoomed = chart.query_of(page)
     assert zoomed.keys() == {"view", "group", "from", "to"}
 
-    # The tap's click must come before the card does, or it could press one of its buttons.
-    note = "() => (window.cardsAtClick = document.querySelectorAll('.collective').length)"
-    page.evaluate(f"() => addEventListener('click', {note}, true)")
     page.touchscreen.tap(*chart.middle_of_span(page, "all_gather"))
     expect(page.locator(".collective h2")).to_contain_text("all_gather #")
-    assert page.evaluate("cardsAtClick") == 0
     expect(page.locator(".nsewdrag")).to_be_in_viewport(ratio=1)
 
-    page.locator(".nsewdrag").scroll_into_view_if_needed()
+    # A tap must not also click on what it has brought under the finger.
+    page.evaluate("() => { window.clicks = 0; addEventListener('click', () => clicks++); }")
+    page.touchscreen.tap(*chart.middle_of_span(page, "all_reduce"))
+    expect(page.locator(".collective h2")).to_contain_text("all_reduce #")
+    assert page.evaluate("clicks") == 0
+
     before_px = page.evaluate("scrollY")
     slide(page, ((0.5, 0.2), (0.5, 0.9)))
     page.wait_for_function(f"() => scrollY < {before_px}")
