@@ -88,7 +88,7 @@ def extents_of(events: Events, starts: Sequence[int]) -> Iterator[Extent]:
 
 
 @dataclass
-class Summary:
+class BlockSummary:
     events: int
     calls: Table
     series: Table
@@ -119,7 +119,7 @@ class Summary:
         return b"".join([counts, *(table.view(np.uint8).data for table in self.tables)])
 
 
-def encode_summary(summary: Summary, block: bytes, extent: Extent) -> bytes:
+def encode_summary(summary: BlockSummary, block: bytes, extent: Extent) -> bytes:
     return _HEADER.pack(MAGIC, zlib.crc32(block), *extent) + summary.pack()
 
 
@@ -140,10 +140,10 @@ def open_summary(data: bytes, block: bytes, events: int) -> tuple[Extent, memory
 class Joined(NamedTuple):
     """Several summaries as one, and the rows that each table has of each of them."""
 
-    summary: Summary
+    summary: BlockSummary
     rows: dict[str, Column]
 
-    def shift_times(self, offsets_us: Column) -> Summary:
+    def shift_times(self, offsets_us: Column) -> BlockSummary:
         """Moves each of them to another clock, in place."""
         summary, rows = self
         shift_times(summary.series, ("first_us", "last_us"), offsets_us.repeat(rows["series"]))
@@ -171,7 +171,7 @@ def join_packed(packed: Sequence[bytes | memoryview]) -> Joined:
     return _joined(tables, counts)
 
 
-def join_summaries(parts: Sequence[Summary]) -> Summary:
+def join_summaries(parts: Sequence[BlockSummary]) -> BlockSummary:
     if len(parts) == 1:
         return parts[0]
     by_part = [part.tables for part in parts]
@@ -185,8 +185,8 @@ def join_summaries(parts: Sequence[Summary]) -> Summary:
 
 def _joined(tables: list[Table], counts: Column) -> Joined:
     """Makes the tables' references to each other count from the first summary's first row."""
-    summary = Summary(int(counts[:, 0].sum()), *tables)
-    rows = {each.name: column for each, column in zip(fields(Summary), counts.T, strict=True)}
+    summary = BlockSummary(int(counts[:, 0].sum()), *tables)
+    rows = {each.name: column for each, column in zip(fields(BlockSummary), counts.T, strict=True)}
     first_call, first_series = (rows[name].cumsum() - rows[name] for name in ("calls", "series"))
     summary.series["call"] += first_call.repeat(rows["series"])
     for name in ("gaps", "late", "runs"):

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import Activity
-from rankwatch.server.analysis.arrays import NEVER
 from rankwatch.server.analysis.findings import SETTLE_US, Finding, Limits
 from rankwatch.server.analysis.state.exits import classify_exits
 from rankwatch.server.analysis.state.pauses import Pause
@@ -18,6 +18,14 @@ from rankwatch.server.analysis.state.wait_graph import WaitGraph
 _SHORTEST_WORK_MEMORY_US = 1_200_000  # two of the agent's samples
 _BUSY_HANG_AFTERS = 60
 _Result = TypeVar("_Result")
+
+
+def overdue(candidates: Column, stuck_us: Column, after_us: int) -> Column:
+    """The candidates that are stuck for `after_us`, with those that stopped just after them."""
+    if not (candidates & (stuck_us >= after_us)).any():
+        return np.zeros_like(candidates)
+    mask: Column = candidates & (stuck_us >= max(after_us - SETTLE_US, after_us // 2))
+    return mask
 
 
 class Context:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import Op, State
-from rankwatch.server.analysis.arrays import NEVER
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding, Limits, Status
 from rankwatch.server.analysis.hardware_evidence import with_hardware

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from rankwatch.matching.arrays import distinct
 from rankwatch.protocol.metadata import Stack
 from rankwatch.protocol.names import STACK_MASK
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import NO_PEER, Activity, DeviceFlag, Dtype, Op, Reduction, State
 from rankwatch.server.analysis import wording
-from rankwatch.server.analysis.arrays import distinct
 from rankwatch.server.analysis.state.blocked_ops import are_first_batches
 from rankwatch.server.analysis.state.exits import error_in_flight
 from rankwatch.server.analysis.state.snapshot import Snapshot

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from rankwatch.matching.arrays import mask_of
 from rankwatch.protocol.metadata import HARDWARE_REFRESH_US
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server.analysis import wording
-from rankwatch.server.analysis.arrays import mask_of
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.hardware import Effect, meaning_of
 from rankwatch.server.analysis.known_errors import look_up

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER, mask_of
 from rankwatch.protocol.kill_order import ORDER_LIFETIME_US, KillOrder, Step
 from rankwatch.protocol.metadata import HostKill, Process
 from rankwatch.protocol.names import storable
 from rankwatch.protocol.tables import Column
-from rankwatch.server.analysis.arrays import NEVER, mask_of
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.engine import Diagnosis
 from rankwatch.server.analysis.findings import Record, Verdict

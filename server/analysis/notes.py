@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER, listed
 from rankwatch.protocol.metadata import Loss
 from rankwatch.protocol.tables import Column
 from rankwatch.server.analysis import wording
-from rankwatch.server.analysis.arrays import NEVER, listed
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.state.exits import is_unexplained

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rankwatch.matching.arrays import runs
 from rankwatch.protocol.metadata import Error
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import NO_PEER, Code, DeviceFlag, Dtype, Op, Reduction
-from rankwatch.server.analysis.arrays import runs
 
 _MAX_RUNS = 6
 _MAX_MESSAGE_CHARS = 160

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.summary import Joined, Summary
+from rankwatch.protocol.summary import BlockSummary, Joined
 from rankwatch.server.monitor.event_reader import DecodedEvents, EventCache
 from rankwatch.server.store import WriteResult
 
@@ -28,7 +28,7 @@ class Handover:
             return None
         offsets_us = np.array([each.offset_us for each in results])
         counts = [each.new_events for each in results]
-        events: Events | Summary
+        events: Events | BlockSummary
         if isinstance(decoded, Events):
             if len(decoded) != sum(counts):  # some were stored before
                 return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.summary import Summary
+from rankwatch.protocol.summary import BlockSummary
 from rankwatch.server.store import Block, ObjectStoreError, Store, decode_events
 
 _SLICE_EVENTS = 100_000  # so that the work stays in the processor's cache
@@ -23,11 +23,11 @@ class DecodedEvents(NamedTuple):
 
     after: int
     position: int
-    events: Events | Summary
+    events: Events | BlockSummary
 
     @property
     def size_bytes(self) -> int:
-        if isinstance(self.events, Summary):
+        if isinstance(self.events, BlockSummary):
             return _CACHE_ENTRY_BYTES + self.events.size_bytes
         return _CACHE_ENTRY_BYTES + self.events.numbers.nbytes + self.events.calls.nbytes
 

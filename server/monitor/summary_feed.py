@@ -6,14 +6,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER
+from rankwatch.matching.groups import Groups
+from rankwatch.matching.summarize import Summarizer
 from rankwatch.protocol.blocks import FormatError
-from rankwatch.protocol.summary import Summary, join_packed
+from rankwatch.protocol.summary import BlockSummary, join_packed
 from rankwatch.protocol.validation import check_events
 from rankwatch.server.analysis import JobState
-from rankwatch.server.analysis.arrays import NEVER
-from rankwatch.server.analysis.matching.summarize import Summarizer
 from rankwatch.server.analysis.matching.summary_matcher import Progress
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.metrics import Counters
 from rankwatch.server.monitor.event_reader import DecodedEvents, EventReader
 from rankwatch.server.monitor.feed import Feed
@@ -110,13 +110,13 @@ class SummaryFeed(Feed):
             self._deleted_position = position
         self._counters.rollups_cpu_s += time.thread_time() - began_s
 
-    def _next_summaries(self, until: int) -> Iterator[tuple[int, Summary | None]]:
+    def _next_summaries(self, until: int) -> Iterator[tuple[int, BlockSummary | None]]:
         """Those that follow: from this server's ingest, from another's, or else from the blocks."""
         job_id, cache, after = self._job.id, self._events.cache, self.position
         if isinstance(found := cache.take(job_id, after, until), int):
             with cache.filling:
                 found = cache.take(job_id, after, until)
-        if isinstance(found, DecodedEvents) and isinstance(found.events, Summary):
+        if isinstance(found, DecodedEvents) and isinstance(found.events, BlockSummary):
             yield found.position, found.events
             return
         until = found if isinstance(found, int) else found.position
@@ -130,7 +130,7 @@ class SummaryFeed(Feed):
         if self.position == after:
             yield self._from_blocks(until)
 
-    def _from_blocks(self, until: int) -> tuple[int, Summary | None]:
+    def _from_blocks(self, until: int) -> tuple[int, BlockSummary | None]:
         """Ingest has not decoded a block that came with a summary, so it is checked here."""
         try:
             until, events = self._events.read(self.position, until)

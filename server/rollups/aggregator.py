@@ -6,21 +6,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER, run_starts
+from rankwatch.matching.blocked_time import BlockedTime, is_timed, share_transfers, transfers_us
+from rankwatch.matching.buffer import Chunk, Matches, member_counts
+from rankwatch.matching.groups import Groups
+from rankwatch.matching.lateness import Lateness
+from rankwatch.matching.matcher import Matcher
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.summary import SHORTEST_SPAN_US, Summary
+from rankwatch.protocol.summary import SHORTEST_SPAN_US, BlockSummary
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Op
-from rankwatch.server.analysis.arrays import NEVER, run_starts
-from rankwatch.server.analysis.matching.blocked_time import (
-    BlockedTime,
-    is_timed,
-    share_transfers,
-    transfers_us,
-)
-from rankwatch.server.analysis.matching.buffer import Chunk, Matches, member_counts
-from rankwatch.server.analysis.matching.lateness import Lateness
-from rankwatch.server.analysis.matching.matcher import Matcher
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.rollups import levels
 from rankwatch.server.rollups.cells import RANK_SHIFT, Cells, cells_of, kinds_of
 from rankwatch.server.rollups.markers import (
@@ -86,7 +81,7 @@ class Aggregator:
         self._uncounted.append(new := _Uncounted(Chunk(events)))
         self._measure(self._matcher.add(new.chunk, groups), new)
 
-    def add_summary(self, summary: Summary, groups: Groups) -> None:
+    def add_summary(self, summary: BlockSummary, groups: Groups) -> None:
         """Counts a summary whose calls have all been settled, as one chunk."""
         self.counted += 1
         own = summary.followed

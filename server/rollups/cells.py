@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.arrays import group_by, run_starts
 from rankwatch.protocol.tables import Column
-from rankwatch.server.analysis.arrays import group_by, run_starts
 from rankwatch.server.rollups import levels
 from rankwatch.server.rollups.packing import pack, unpack
 

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from rankwatch.matching.arrays import run_starts
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import Table, concatenate
-from rankwatch.server.analysis.arrays import run_starts
 from rankwatch.server.rollups.packing import pack, unpack
 
 # `step` begins at `at_us`. The `count` steps before it took `total_us`; 0 if none was timed.

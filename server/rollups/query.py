@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
+from rankwatch.matching.groups import Groups
 from rankwatch.protocol.metadata import Process
 from rankwatch.protocol.tables import Column, Table
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.rollups import levels
 from rankwatch.server.rollups.aggregator import Aggregator
 from rankwatch.server.rollups.parts import Part

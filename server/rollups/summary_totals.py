@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankwatch.protocol.summary import Summary
+from rankwatch.matching.arrays import group_by, run_starts
+from rankwatch.matching.blocked_time import are_timed, are_untimed
+from rankwatch.matching.buffer import member_counts
+from rankwatch.matching.groups import Groups
+from rankwatch.protocol.summary import BlockSummary
 from rankwatch.protocol.tables import Column, Table, concatenate
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, FIRST_POINT_TO_POINT
-from rankwatch.server.analysis.arrays import group_by, run_starts
-from rankwatch.server.analysis.matching.blocked_time import are_timed, are_untimed
-from rankwatch.server.analysis.matching.buffer import member_counts
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.rollups import levels
 from rankwatch.server.rollups.cells import RANK_SHIFT, Cells, cells_of, kinds_of
 from rankwatch.server.rollups.totals import (
@@ -26,7 +26,7 @@ from rankwatch.server.rollups.totals import (
 _MOST_SPREAD_US = 16_000_000  # a series that lasts longer is mostly one long wait
 
 
-def totals_in(summary: Summary, groups: Groups) -> Iterator[tuple[int, Totals]]:
+def totals_in(summary: BlockSummary, groups: Groups) -> Iterator[tuple[int, Totals]]:
     """By tile."""
     calls, series, late = summary.calls, summary.series, summary.late
     op, members = calls["op"].take(series["call"]), member_counts(calls, groups)
@@ -45,7 +45,7 @@ def totals_in(summary: Summary, groups: Groups) -> Iterator[tuple[int, Totals]]:
         yield tile, Totals(_by_rank(own, calls), _by_call(own, calls, members))
 
 
-def _series_of(summary: Summary, of_call: Column) -> Table:
+def _series_of(summary: BlockSummary, of_call: Column) -> Table:
     chosen = of_call.take(summary.series["call"])
     return summary.series if chosen.all() else summary.series.compress(chosen)
 
@@ -84,7 +84,7 @@ def _by_call(series: Table, calls: Table, members: Column) -> Table:
     return np.append(totals, others)
 
 
-def cells_in(summary: Summary, level: int) -> Iterator[Cells]:
+def cells_in(summary: BlockSummary, level: int) -> Iterator[Cells]:
     """Each series' time is spread evenly from its first call to its last."""
     calls, timed = summary.calls, _series_of(summary, are_timed(summary.calls))
     kinds = kinds_of(calls["group"], calls["op"])

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.arrays import greatest_by, group_by, least_by, mix
+from rankwatch.matching.lateness import lateness_weights
 from rankwatch.protocol.tables import Column, Table, concatenate
 from rankwatch.protocol.vocabulary import Op, State
-from rankwatch.server.analysis.arrays import greatest_by, group_by, least_by, mix
-from rankwatch.server.analysis.matching.lateness import lateness_weights
 from rankwatch.server.rollups.packing import pack, unpack
 
 _RANK_SUMS = (

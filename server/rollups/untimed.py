@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankwatch.matching.arrays import run_starts
+from rankwatch.matching.blocked_time import BlockedTime, is_untimed
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT
-from rankwatch.server.analysis.arrays import run_starts
-from rankwatch.server.analysis.matching.blocked_time import BlockedTime, is_untimed
 from rankwatch.server.rollups import levels
 from rankwatch.server.rollups.totals import CALL_TOTAL, RANK_TOTAL, UNTIMED, Totals, add_up_calls
 

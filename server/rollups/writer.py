@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwatch.matching.groups import Groups
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.summary import Summary
+from rankwatch.protocol.summary import BlockSummary
 from rankwatch.protocol.tables import Table, concatenate
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE
 from rankwatch.server import clock
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.incidents import IncidentLog
 from rankwatch.server.rollups import levels, resource_samples
 from rankwatch.server.rollups.aggregator import Aggregator
@@ -72,7 +72,7 @@ class RollupWriter:
         if sum(map(len, self._gathered)) >= _EVENTS_A_CHUNK:
             self._add_gathered()
 
-    def add_summary(self, summary: Summary, groups: Groups) -> None:
+    def add_summary(self, summary: BlockSummary, groups: Groups) -> None:
         self._aggregator.add_summary(summary, groups)
         self._unstored_events += len(summary.series)
 

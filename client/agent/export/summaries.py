@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from rankwatch.matching.summarize import Summarizer
 from rankwatch.protocol.batch import MAX_BATCH_BLOCKS, MAX_BATCH_BYTES, Batch
 from rankwatch.protocol.blocks import decode_blocks
 from rankwatch.protocol.metadata import Group, Member, Metadata
@@ -11,7 +12,6 @@ from rankwatch.protocol.names import count_ranks
 from rankwatch.protocol.summary import encode_summary, extents_of
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT
-from rankwatch.server.analysis.matching.summarize import Summarizer
 
 _MAX_SUMMARY_BYTES = MAX_BATCH_BYTES // 2  # the server decodes a batch that lacks one
 

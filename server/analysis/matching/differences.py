@@ -6,13 +6,8 @@ each, so that the host's calls can still be compared.
 
 import numpy as np
 
-from rankwatch.protocol import tables
-from rankwatch.protocol.columns import Events
-from rankwatch.protocol.names import STACK_MASK
-from rankwatch.protocol.tables import Column, Table
-from rankwatch.protocol.vocabulary import NO_PEER, DeviceFlag, State
-from rankwatch.server.analysis.arrays import least_by, lookup, run_starts
-from rankwatch.server.analysis.matching.buffer import (
+from rankwatch.matching.arrays import least_by, lookup, run_starts
+from rankwatch.matching.buffer import (
     Chunk,
     Matches,
     are_collectives,
@@ -21,15 +16,15 @@ from rankwatch.server.analysis.matching.buffer import (
     match_keys,
     member_counts,
 )
-from rankwatch.server.analysis.matching.compare import (
-    SortedCalls,
-    are_permuted,
-    sides_of,
-    signatures,
-)
-from rankwatch.server.analysis.matching.matcher import Matcher
-from rankwatch.server.analysis.matching.splits import have_splits, unbalanced_in
-from rankwatch.server.analysis.state.groups import Groups
+from rankwatch.matching.compare import SortedCalls, are_permuted, sides_of, signatures
+from rankwatch.matching.groups import Groups
+from rankwatch.matching.matcher import Matcher
+from rankwatch.matching.splits import have_splits, unbalanced_in
+from rankwatch.protocol import tables
+from rankwatch.protocol.columns import Events
+from rankwatch.protocol.names import STACK_MASK
+from rankwatch.protocol.tables import Column, Table
+from rankwatch.protocol.vocabulary import NO_PEER, DeviceFlag, State
 
 MAX_SUMMARIES = 1 << 18
 _MAX_CONFLICTS = 64

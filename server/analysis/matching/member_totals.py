@@ -4,19 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER, greatest_by, group_by, least_by, mix
+from rankwatch.matching.blocked_time import Blocked, starts_of
+from rankwatch.matching.buffer import Matches
+from rankwatch.matching.lateness import LateCalls, collection_before_us, lateness_weights
 from rankwatch.protocol import tables
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.summary import Summary
+from rankwatch.protocol.summary import BlockSummary
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Op
-from rankwatch.server.analysis.arrays import NEVER, greatest_by, group_by, least_by, mix
-from rankwatch.server.analysis.matching.blocked_time import Blocked, starts_of
-from rankwatch.server.analysis.matching.buffer import Matches
-from rankwatch.server.analysis.matching.lateness import (
-    LateCalls,
-    collection_before_us,
-    lateness_weights,
-)
 
 _KEYS = ("group", "rank", "site")  # the site is 0 except in the rows of late calls
 _FIRSTS = ("first_us", "first_late_us")
@@ -86,7 +82,7 @@ class MemberTotals:
         if timed.any():
             self._advance(int(complete["step"][timed].max()), complete["finished_us"][timed])
 
-    def add_summary(self, summary: Summary) -> None:
+    def add_summary(self, summary: BlockSummary) -> None:
         calls, late, series = summary.calls, summary.late, summary.communication
         if not len(series):
             return

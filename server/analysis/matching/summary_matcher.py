@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwatch.matching.buffer import link_keys, member_counts
+from rankwatch.matching.groups import Groups
+from rankwatch.matching.settle import settle
+from rankwatch.matching.unsettled import Unsettled
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.summary import Summary, join_summaries
+from rankwatch.protocol.summary import BlockSummary, join_summaries
 from rankwatch.protocol.tables import Table
-from rankwatch.server.analysis.matching.buffer import link_keys, member_counts
-from rankwatch.server.analysis.matching.settle import Unsettled, settle
-from rankwatch.server.analysis.state.groups import Groups
 
 _MAX_HELD_BYTES = 1 << 30
 
@@ -24,7 +25,7 @@ class _Held(NamedTuple):
 class Progress(NamedTuple):
     suspects: Events  # the calls of the matches that differ, or that were given up on
     transfers: Table
-    finished: Summary | None  # the summaries whose sums are now final, as one
+    finished: BlockSummary | None  # the summaries whose sums are now final, as one
     position: int  # of the last of those
     is_waiting: bool  # for the peers of others
 
@@ -38,7 +39,7 @@ class SummaryMatcher:
         return not self._held
 
     def add(
-        self, summary: Summary, calls: Table, groups: Groups, position: int, now_us: int
+        self, summary: BlockSummary, calls: Table, groups: Groups, position: int, now_us: int
     ) -> None:
         """`calls` are the summary's, with global ranks as peers."""
         members = member_counts(calls, groups) * (groups.index_of(calls["group"]) >= 0)

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.arrays import greatest_by, least_by, mix
+from rankwatch.matching.buffer import Matches, are_messages
+from rankwatch.matching.compare import signatures
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.names import STACK_MASK
 from rankwatch.protocol.tables import Column, Table
-from rankwatch.server.analysis.arrays import greatest_by, least_by, mix
-from rankwatch.server.analysis.matching.buffer import Matches, are_messages
-from rankwatch.server.analysis.matching.compare import signatures
 from rankwatch.server.analysis.state.call_stacks import CallStacks, function_of
 
 REPEATS_IN_DOUBT = 6  # branches can balance by chance

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER, listed, runs
+from rankwatch.matching.lateness import NOTICEABLE_US, SYMMETRIC_OPS
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT
 from rankwatch.server.analysis import wording
-from rankwatch.server.analysis.arrays import NEVER, listed, runs
-from rankwatch.server.analysis.matching.lateness import NOTICEABLE_US, SYMMETRIC_OPS
 from rankwatch.server.analysis.offline.input import OfflineInput
 
 

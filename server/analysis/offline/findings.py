@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from rankwatch.matching.arrays import listed, mask_of
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag, Op, State
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed, mask_of
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.offline.input import OfflineInput

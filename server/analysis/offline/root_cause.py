@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rankwatch.matching.arrays import greatest_by, least_by, mask_of
+from rankwatch.matching.lateness import SYMMETRIC_OPS
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag, State
-from rankwatch.server.analysis.arrays import greatest_by, least_by, mask_of
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
-from rankwatch.server.analysis.matching.lateness import SYMMETRIC_OPS
 from rankwatch.server.analysis.offline.findings import OfflineFindings
 from rankwatch.server.analysis.offline.input import OfflineInput, RankEvidence, view
 from rankwatch.server.analysis.rules.deadlock import find_deadlocks

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from rankwatch.matching.arrays import listed
+from rankwatch.matching.lateness import SYMMETRIC_OPS
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
-from rankwatch.server.analysis.matching.lateness import SYMMETRIC_OPS
 from rankwatch.server.analysis.offline.input import OfflineInput, RankEvidence
 from rankwatch.server.analysis.rules.base import hang_finding
 

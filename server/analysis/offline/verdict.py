@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from rankwatch.matching.arrays import greatest_by, listed
+from rankwatch.matching.lateness import SYMMETRIC_OPS
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import LaneFlag, LaneKind, State
 from rankwatch.server.analysis import wording
-from rankwatch.server.analysis.arrays import greatest_by, listed
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding, Record, Status, Verdict
-from rankwatch.server.analysis.matching.lateness import SYMMETRIC_OPS
 from rankwatch.server.analysis.offline.entry_times import EntryTimes
 from rankwatch.server.analysis.offline.input import (
     RUN_AHEAD,

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from rankwatch.matching.arrays import greatest_by, listed, mask_of
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import Op
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import greatest_by, listed, mask_of, overdue
-from rankwatch.server.analysis.context import Context
+from rankwatch.server.analysis.context import Context, overdue
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules.base import hang_finding
 from rankwatch.server.analysis.rules.expected_pauses import ExpectedPauses, expect_pauses

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rankwatch.matching.arrays import listed
 from rankwatch.protocol.tables import Column
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 

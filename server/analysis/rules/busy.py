@@ -6,8 +6,8 @@ It is the rule of `stall`, for a rank that has used its CPU or done I/O in the l
 
 from dataclasses import replace
 
+from rankwatch.matching.arrays import listed
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules.absent_ranks import blame, find_absent_ranks, op_awaiting

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER, listed, mask_of
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import NEVER, listed, mask_of
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
 from rankwatch.server.analysis.known_errors import OWN_EXCEPTION_ADVICE, advice_on

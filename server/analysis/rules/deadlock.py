@@ -7,10 +7,10 @@ ranks that chose another order than most did, or the whole cycle if there is no 
 
 import numpy as np
 
+from rankwatch.matching.arrays import distinct, listed, lookup, mask_of
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import DeviceFlag
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import distinct, listed, lookup, mask_of
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
 from rankwatch.server.analysis.rules.base import Rule, hang_finding

@@ -7,10 +7,10 @@ in communication that no hook sees. While the culprits' pause is expected, it is
 
 import numpy as np
 
+from rankwatch.matching.arrays import listed
 from rankwatch.protocol.tables import Column
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed, overdue
-from rankwatch.server.analysis.context import Context
+from rankwatch.server.analysis.context import Context, overdue
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules.base import Rule, hang_finding
 from rankwatch.server.analysis.rules.expected_pauses import describe_pause, expect_pauses

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.arrays import listed
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import SETTLE_US
 from rankwatch.server.analysis.state.pauses import (

@@ -7,8 +7,8 @@ no rank is working, it is a `stall` of all of them. A long load before the first
 
 import numpy as np
 
+from rankwatch.matching.arrays import listed, mask_of
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed, mask_of
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules.base import Rule, hang_finding

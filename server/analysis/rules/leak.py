@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from rankwatch.matching.arrays import distinct
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import LeakKind
 from rankwatch.server.analysis import wording
-from rankwatch.server.analysis.arrays import distinct
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.evidence import Evidence
 from rankwatch.server.analysis.findings import Finding

@@ -7,10 +7,10 @@ process is still there after --startup-after.
 
 import numpy as np
 
+from rankwatch.matching.arrays import distinct, listed
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import Op, State
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import distinct, listed
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules.base import Rule

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from rankwatch.matching.arrays import listed
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules.absent_ranks import find_absent_ranks

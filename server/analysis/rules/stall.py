@@ -8,9 +8,9 @@ half of the framework's timeout. So it is while its pause is expected (see expec
 
 import numpy as np
 
+from rankwatch.matching.arrays import listed
 from rankwatch.protocol.vocabulary import Activity, State
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.known_errors import advice_on

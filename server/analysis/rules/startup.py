@@ -4,9 +4,9 @@ After --startup-after, the ranks that have not arrived are the culprits. If all 
 still cannot connect, or the connection fails, there is no culprit.
 """
 
+from rankwatch.matching.arrays import listed
 from rankwatch.protocol.vocabulary import Op
 from rankwatch.server.analysis import wording
-from rankwatch.server.analysis.arrays import listed
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules import stall, transport

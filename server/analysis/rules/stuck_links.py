@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwatch.matching.arrays import listed, mask_of
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import listed, mask_of
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules.base import Rule, hang_finding

@@ -8,10 +8,10 @@ from itertools import islice
 
 import numpy as np
 
+from rankwatch.matching.arrays import mask_of
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import Op
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import mask_of
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.known_errors import advice_on

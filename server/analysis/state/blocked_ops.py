@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
+from rankwatch.matching.arrays import expand, least_by, lookup, mask_of, runs
+from rankwatch.matching.compare import collective_key
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import (
     FIRST_LIFECYCLE,
@@ -19,8 +21,6 @@ from rankwatch.protocol.vocabulary import (
     Op,
     State,
 )
-from rankwatch.server.analysis.arrays import expand, least_by, lookup, mask_of, runs
-from rankwatch.server.analysis.matching.compare import collective_key
 from rankwatch.server.analysis.state.snapshot import Snapshot
 
 

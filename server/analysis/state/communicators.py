@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from rankwatch.matching.arrays import lookup
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import Group, Member, Process
 from rankwatch.protocol.names import format_ranks
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import NO_PEER
-from rankwatch.server.analysis.arrays import lookup
 
 _MAX_MEMBERS = 1 << 22
 _MAX_HELD_EVENTS = 1 << 18

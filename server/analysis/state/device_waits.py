@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.arrays import least_by, mask_of
+from rankwatch.matching.compare import collective_key
+from rankwatch.matching.lateness import SYMMETRIC_OPS
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import DeviceFlag, Flag, Op, State
-from rankwatch.server.analysis.arrays import least_by, mask_of
-from rankwatch.server.analysis.matching.compare import collective_key
-from rankwatch.server.analysis.matching.lateness import SYMMETRIC_OPS
 from rankwatch.server.analysis.state.blocked_ops import miss_a_caller
 from rankwatch.server.analysis.state.snapshot import Snapshot
 

@@ -1,17 +1,17 @@
 """What the rules need to know of a job's finished events, from the events or their summaries."""
 
+from rankwatch.matching.blocked_time import BlockedTime
+from rankwatch.matching.buffer import Matches
+from rankwatch.matching.groups import Groups
+from rankwatch.matching.lateness import Lateness
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.summary import Summary
+from rankwatch.protocol.summary import BlockSummary
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE
-from rankwatch.server.analysis.matching.blocked_time import BlockedTime
-from rankwatch.server.analysis.matching.buffer import Matches
 from rankwatch.server.analysis.matching.differences import Differences
-from rankwatch.server.analysis.matching.lateness import Lateness
 from rankwatch.server.analysis.matching.member_totals import MemberTotals
 from rankwatch.server.analysis.matching.swaps import Swaps
 from rankwatch.server.analysis.state.call_stacks import CallStacks
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.analysis.state.pace import Pace
 from rankwatch.server.analysis.state.rhythm import Rhythm
 from rankwatch.server.analysis.state.work import RecentWork
@@ -45,7 +45,7 @@ class EventHistory:
         self.pace.add(events, blocked, complete)
         self.rhythm.add(events)
 
-    def add_sums(self, summary: Summary) -> None:
+    def add_sums(self, summary: BlockSummary) -> None:
         """Takes a summary whose calls have all been settled."""
         self.member_totals.add_summary(summary)
         self.work.add_summary(summary)

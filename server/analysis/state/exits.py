@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER, least_by, mask_of
 from rankwatch.protocol.metadata import Ending, Error
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Activity, Flag, Op, State
-from rankwatch.server.analysis.arrays import NEVER, least_by, mask_of
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.analysis.state.snapshot import Snapshot
 

@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
+from rankwatch.matching.arrays import expand
 from rankwatch.protocol.tables import Column
-from rankwatch.server.analysis.arrays import expand
 
 
 class Digraph:

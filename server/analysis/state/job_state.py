@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwatch.matching.buffer import are_messages
+from rankwatch.matching.groups import Groups
 from rankwatch.protocol import tables
 from rankwatch.protocol.batch import HostState, is_newer
 from rankwatch.protocol.columns import Events
@@ -28,19 +30,17 @@ from rankwatch.protocol.metadata import (
     Stack,
 )
 from rankwatch.protocol.names import count_ranks
-from rankwatch.protocol.summary import Summary
+from rankwatch.protocol.summary import BlockSummary
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import Activity, Op, State
 from rankwatch.server.analysis.engine import analyze
 from rankwatch.server.analysis.findings import Finding, Limits, Record, Verdict
 from rankwatch.server.analysis.kill_planner import KillPlanner
 from rankwatch.server.analysis.lifecycle import FindingHistory
-from rankwatch.server.analysis.matching.buffer import are_messages
 from rankwatch.server.analysis.matching.summary_matcher import Progress, SummaryMatcher
 from rankwatch.server.analysis.state.call_stacks import CallStacks
 from rankwatch.server.analysis.state.communicators import Communicators
 from rankwatch.server.analysis.state.event_history import EventHistory
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.analysis.state.hardware_log import HardwareLog
 from rankwatch.server.analysis.state.pauses import PauseHistory
 from rankwatch.server.analysis.state.snapshot import Frontier, Snapshot
@@ -195,7 +195,7 @@ class JobState:
             self._new_events, self._has_new_groups = [], False
             self._events.add(events, self._groups, self.heartbeats().host)
 
-    def observe_summary(self, summary: Summary, position: int, now_us: int) -> None:
+    def observe_summary(self, summary: BlockSummary, position: int, now_us: int) -> None:
         """A large job's events, as their summary. Its calls wait for `settle_summaries`."""
         self.digest()
         calls = self._communicators.translate(summary.calls)

@@ -6,13 +6,13 @@ are the device's. In a job without steps, each call site's calls count as steps 
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER, least_by, mix
+from rankwatch.matching.blocked_time import Blocked, durations_us
+from rankwatch.matching.buffer import Matches
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.summary import FOLLOWED_RANK, Summary
+from rankwatch.protocol.summary import FOLLOWED_RANK, BlockSummary
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE
-from rankwatch.server.analysis.arrays import NEVER, least_by, mix
-from rankwatch.server.analysis.matching.blocked_time import Blocked, durations_us
-from rankwatch.server.analysis.matching.buffer import Matches
 
 # Running totals at the start of a step. The last three are summed over all ranks.
 POINT = np.dtype(
@@ -56,7 +56,7 @@ class Pace:
             self._rank = int(rank[0])
         self._follow(events.take(blocked.rows[rank == self._rank]))
 
-    def add_summary(self, summary: Summary) -> None:
+    def add_summary(self, summary: BlockSummary) -> None:
         totals, series, own = self._totals, summary.communication, summary.followed
         totals["compute_us"] += summary.gaps["total_us"].sum(dtype=float)
         totals["blocked_us"] += series["covered_us"].sum(dtype=float)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rankwatch.matching.groups import Groups
 from rankwatch.protocol import tables
 from rankwatch.protocol.metadata import (
     Connection,
@@ -22,7 +23,6 @@ from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import LaneFlag, LaneKind
 from rankwatch.server.analysis.matching.swaps import Swap
 from rankwatch.server.analysis.state.call_stacks import CallStacks
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.analysis.state.hardware_log import HardwareLog
 from rankwatch.server.analysis.state.pace import POINT
 from rankwatch.server.analysis.state.pauses import PauseHistory

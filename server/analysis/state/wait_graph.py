@@ -6,11 +6,11 @@ which both sides are known to have stood still, and never "now minus something".
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER, distinct, greatest_by, least_by, mask_of
+from rankwatch.matching.lateness import SYMMETRIC_OPS
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_MARK, NO_PEER, Activity, DeviceFlag, Flag, Op, State
-from rankwatch.server.analysis.arrays import NEVER, distinct, greatest_by, least_by, mask_of
 from rankwatch.server.analysis.findings import SETTLE_US
-from rankwatch.server.analysis.matching.lateness import SYMMETRIC_OPS
 from rankwatch.server.analysis.state.blocked_ops import (
     are_point_to_point,
     are_splits,

@@ -9,17 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.blocked_time import GAP_BINS, Blocked, gap_bins, may_hide_work, work_us
 from rankwatch.protocol.columns import Events
-from rankwatch.protocol.summary import Summary
+from rankwatch.protocol.summary import BlockSummary
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT
-from rankwatch.server.analysis.matching.blocked_time import (
-    GAP_BINS,
-    Blocked,
-    gap_bins,
-    may_hide_work,
-    work_us,
-)
 
 _EPOCHS = 3
 _SHORTEST_EPOCH_US = 3_000_000
@@ -100,7 +94,7 @@ class RecentWork:
             np.add.at(work.messages, rank, is_message.take(call))
             np.add.at(work.covered_us, rank, blocked.gap_us + blocked.blocked_us)
 
-    def add_summary(self, summary: Summary) -> None:
+    def add_summary(self, summary: BlockSummary) -> None:
         series, gaps, calls = summary.communication, summary.gaps, summary.calls
         if len(series):
             work = self._epoch_at(int(series["step"].max()))

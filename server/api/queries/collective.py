@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 import numpy as np
 from fastapi import HTTPException, Query
 
+from rankwatch.matching.arrays import mask_of, medians_by
+from rankwatch.matching.blocked_time import starts_of
+from rankwatch.matching.lateness import SYMMETRIC_OPS
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.names import format_ranks, parse_ranks
 from rankwatch.protocol.tables import EVENT, LANE, Column, Table, concatenate
 from rankwatch.protocol.validation import MAX_NUMBER
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag, LaneKind, Op, State
-from rankwatch.server.analysis.arrays import mask_of, medians_by
-from rankwatch.server.analysis.matching.blocked_time import starts_of
-from rankwatch.server.analysis.matching.lateness import SYMMETRIC_OPS
 from rankwatch.server.api import schemas
 from rankwatch.server.api.queries.operations import Labels, open_in, rows_of
 from rankwatch.server.api.queries.performance import bandwidths_gb_per_s, size_in_bytes

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from rankwatch.matching.arrays import run_starts
 from rankwatch.protocol.names import format_ranks
 from rankwatch.protocol.tables import Column
-from rankwatch.server.analysis.arrays import run_starts
 from rankwatch.server.api import schemas
 from rankwatch.server.api.queries.selection import Selection
 from rankwatch.server.rollups import levels

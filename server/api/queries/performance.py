@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rankwatch.matching.lateness import typical_lateness_us
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import Op
 from rankwatch.server.analysis.findings import Record
-from rankwatch.server.analysis.matching.lateness import typical_lateness_us
 from rankwatch.server.api import schemas
 from rankwatch.server.api.queries.findings import records_touching
 from rankwatch.server.api.queries.operations import Labels

@@ -7,12 +7,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from rankwatch.matching.arrays import run_starts
 from rankwatch.protocol.batch import HostState
 from rankwatch.protocol.metadata import Ending
 from rankwatch.protocol.tables import HEARTBEAT, concatenate
 from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server import clock
-from rankwatch.server.analysis.arrays import run_starts
 from rankwatch.server.analysis.findings import Finding, Limits
 from rankwatch.server.analysis.rules import category_of
 from rankwatch.server.api import schemas

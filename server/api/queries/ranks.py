@@ -5,11 +5,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from rankwatch.matching.arrays import mask_of
 from rankwatch.protocol.metadata import Ending, Handling, Process, Stack
 from rankwatch.protocol.names import parse_ranks
 from rankwatch.protocol.tables import EVENT, LOSS_REASONS, Table
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, LaneFlag, LaneKind, LeakKind
-from rankwatch.server.analysis.arrays import mask_of
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api import schemas
 from rankwatch.server.api.queries.operations import Labels, open_in

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.arrays import group_by, mix
 from rankwatch.protocol.vocabulary import Op
-from rankwatch.server.analysis.arrays import group_by, mix
 from rankwatch.server.api.queries.operations import Labels
 from rankwatch.server.api.queries.window_sums import WindowSums
 from rankwatch.server.rollups.totals import UNTIMED

@@ -5,14 +5,14 @@ from typing import Literal
 
 import numpy as np
 
+from rankwatch.matching.arrays import greatest_by, group_by
+from rankwatch.matching.blocked_time import starts_of
+from rankwatch.matching.buffer import match_keys, member_counts
+from rankwatch.matching.groups import Groups
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, FIRST_MARK, Flag, Op, State
-from rankwatch.server.analysis.arrays import greatest_by, group_by
 from rankwatch.server.analysis.findings import Record
-from rankwatch.server.analysis.matching.blocked_time import starts_of
-from rankwatch.server.analysis.matching.buffer import match_keys, member_counts
 from rankwatch.server.analysis.rules import category_of
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.api import schemas
 from rankwatch.server.api.queries.operations import Labels, rows_of
 

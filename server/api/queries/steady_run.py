@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from rankwatch.matching.blocked_time import starts_of
 from rankwatch.protocol.tables import Table
 from rankwatch.protocol.vocabulary import Op
-from rankwatch.server.analysis.matching.blocked_time import starts_of
 from rankwatch.server.api.queries.operations import Labels
 from rankwatch.server.api.queries.performance import median_step_us
 from rankwatch.server.api.queries.selection import load

@@ -5,13 +5,13 @@ A window that few blocks cover is read from them. Any other comes from the rollu
 
 import numpy as np
 
+from rankwatch.matching.blocked_time import BlockedTime, is_timed, starts_of
+from rankwatch.matching.groups import Groups
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.names import format_ranks
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import Op
-from rankwatch.server.analysis.matching.blocked_time import BlockedTime, is_timed, starts_of
 from rankwatch.server.analysis.rules import category_of
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.api import schemas
 from rankwatch.server.api.queries.findings import records_touching
 from rankwatch.server.api.queries.heatmap import Grid

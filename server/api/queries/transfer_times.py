@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from rankwatch.matching.arrays import lookup, mask_of
+from rankwatch.matching.blocked_time import is_timed, share_transfers, transfers_us
+from rankwatch.matching.buffer import Chunk, Matches, member_counts
+from rankwatch.matching.groups import Groups
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import Column, Table, concatenate
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, State
-from rankwatch.server.analysis.arrays import lookup, mask_of
-from rankwatch.server.analysis.matching.blocked_time import is_timed, share_transfers, transfers_us
-from rankwatch.server.analysis.matching.buffer import Chunk, Matches, member_counts
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.api.queries.selection import find_blocks, load
 from rankwatch.server.rollups.parts import FEWEST_MEMBERS, Transfers
 from rankwatch.server.rollups.query import RollupQuery, weight_of

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.arrays import mask_of
+from rankwatch.matching.blocked_time import BlockedTime, is_timed, is_untimed
+from rankwatch.matching.buffer import Chunk, Matches, member_counts
+from rankwatch.matching.groups import Groups
+from rankwatch.matching.lateness import Lateness, lateness_weights
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import Column, Table, concatenate
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, FIRST_POINT_TO_POINT, Op, State
-from rankwatch.server.analysis.arrays import mask_of
-from rankwatch.server.analysis.matching.blocked_time import BlockedTime, is_timed, is_untimed
-from rankwatch.server.analysis.matching.buffer import Chunk, Matches, member_counts
-from rankwatch.server.analysis.matching.lateness import Lateness, lateness_weights
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.api.queries.operations import read_open
 from rankwatch.server.api.queries.rank_states import read_rank_reports
 from rankwatch.server.api.queries.selection import find_blocks, load

@@ -6,17 +6,17 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
+from rankwatch.matching.arrays import medians_by
+from rankwatch.matching.buffer import Chunk, match_keys
+from rankwatch.matching.groups import Groups
+from rankwatch.matching.matcher import Matcher
 from rankwatch.protocol import tables
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import Group
 from rankwatch.protocol.names import format_ranks
 from rankwatch.protocol.vocabulary import Op
 from rankwatch.server.analysis import JobState, Limits
-from rankwatch.server.analysis.arrays import medians_by
 from rankwatch.server.analysis.matching import differences
-from rankwatch.server.analysis.matching.buffer import Chunk, match_keys
-from rankwatch.server.analysis.matching.matcher import Matcher
-from rankwatch.server.analysis.state.groups import Groups
 from rankwatch.server.analysis.state.job_state import MAX_MEMBERS
 
 MEMBERS = {5: range(40), 6: range(3, 40, 7), 7: [0, 1, 9, 30], 8: [39]}

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from rankwatch.matching.arrays import group_by
+from rankwatch.matching.lateness import typical_lateness_us
 from rankwatch.protocol.metadata import Group, Site
 from rankwatch.protocol.vocabulary import Flag, Op
 from rankwatch.server.analysis import Verdict
-from rankwatch.server.analysis.arrays import group_by
-from rankwatch.server.analysis.matching.lateness import typical_lateness_us
 from rankwatch.server.rollups.packing import pack
 from rankwatch.server.rollups.totals import Totals
 from tests.support.batches import SITE, event

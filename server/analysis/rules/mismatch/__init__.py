@@ -9,8 +9,8 @@ the job if ranks hang or crash in it.
 
 from dataclasses import replace
 
+from rankwatch.matching.arrays import listed
 from rankwatch.server.analysis import evidence
-from rankwatch.server.analysis.arrays import listed
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules.base import Rule

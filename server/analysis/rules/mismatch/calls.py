@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER, distinct, least_by, mask_of
+from rankwatch.matching.buffer import are_collectives
+from rankwatch.matching.compare import SortedCalls, sides_of
 from rankwatch.protocol import tables
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Op, State
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import NEVER, distinct, least_by, mask_of
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
-from rankwatch.server.analysis.matching.buffer import are_collectives
-from rankwatch.server.analysis.matching.compare import SortedCalls, sides_of
 from rankwatch.server.analysis.rules.mismatch.conflicts import (
     MAX_CONFLICTS,
     Conflict,

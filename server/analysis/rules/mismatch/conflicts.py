@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rankwatch.matching.arrays import distinct
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import distinct
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules.base import hang_finding

@@ -4,15 +4,15 @@ import signal
 
 import numpy as np
 
+from rankwatch.matching.arrays import lookup, mask_of
+from rankwatch.matching.buffer import link_keys, match_keys
+from rankwatch.matching.compare import are_permuted
 from rankwatch.protocol import tables
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import NO_PEER, DeviceFlag, Flag, LaneFlag, Op
 from rankwatch.server.analysis import evidence
-from rankwatch.server.analysis.arrays import lookup, mask_of
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import SETTLE_US, Finding
-from rankwatch.server.analysis.matching.buffer import link_keys, match_keys
-from rankwatch.server.analysis.matching.compare import are_permuted
 from rankwatch.server.analysis.rules.mismatch.conflicts import (
     MAX_CONFLICTS,
     Conflict,

@@ -5,15 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rankwatch.protocol.metadata import CallSplits
-from rankwatch.protocol.tables import Column, Table
-from rankwatch.protocol.vocabulary import Op
-from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import mask_of, runs
-from rankwatch.server.analysis.context import Context
-from rankwatch.server.analysis.findings import Finding
-from rankwatch.server.analysis.matching.compare import collective_key, sides_of
-from rankwatch.server.analysis.matching.splits import (
+from rankwatch.matching.arrays import mask_of, runs
+from rankwatch.matching.compare import collective_key, sides_of
+from rankwatch.matching.splits import (
     Disagreement,
     exact_pairs,
     have_splits,
@@ -22,6 +16,12 @@ from rankwatch.server.analysis.matching.splits import (
     total_surplus,
     unbalanced_by,
 )
+from rankwatch.protocol.metadata import CallSplits
+from rankwatch.protocol.tables import Column, Table
+from rankwatch.protocol.vocabulary import Op
+from rankwatch.server.analysis import evidence, wording
+from rankwatch.server.analysis.context import Context
+from rankwatch.server.analysis.findings import Finding
 from rankwatch.server.analysis.rules.mismatch.calls import compared_calls, effect_of
 from rankwatch.server.analysis.rules.mismatch.conflicts import (
     MAX_CONFLICTS,

@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
+from rankwatch.matching.arrays import varies_by
+from rankwatch.matching.buffer import are_collectives
 from rankwatch.protocol import tables
 from rankwatch.protocol.tables import Table
-from rankwatch.server.analysis.arrays import varies_by
-from rankwatch.server.analysis.matching.buffer import are_collectives
 from rankwatch.server.analysis.state.snapshot import Snapshot
 
 

@@ -16,9 +16,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rankwatch.protocol.tables import Column, Table
-from rankwatch.server.analysis import evidence, wording
-from rankwatch.server.analysis.arrays import (
+from rankwatch.matching.arrays import (
     NEVER,
     distinct,
     greatest_by,
@@ -27,9 +25,11 @@ from rankwatch.server.analysis.arrays import (
     quantile_rows,
     runs,
 )
+from rankwatch.matching.lateness import typical_lateness_us
+from rankwatch.protocol.tables import Column, Table
+from rankwatch.server.analysis import evidence, wording
 from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.findings import Finding
-from rankwatch.server.analysis.matching.lateness import typical_lateness_us
 from rankwatch.server.analysis.matching.member_totals import add_up
 from rankwatch.server.analysis.rules.base import Rule
 from rankwatch.server.analysis.rules.straggler.cost import add_earlier_cost, with_cost

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwatch.matching.arrays import mask_of, quantile_rows
+from rankwatch.matching.lateness import NOTICEABLE_US
 from rankwatch.protocol.names import LINE_MASK
 from rankwatch.protocol.tables import LOSS_REASONS, Column
-from rankwatch.server.analysis.arrays import mask_of, quantile_rows
 from rankwatch.server.analysis.context import Context
-from rankwatch.server.analysis.matching.lateness import NOTICEABLE_US
 from rankwatch.server.analysis.state.work import Work
 
 _TIMES_AS_LONG = 2.2

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from rankwatch.matching.splits import have_splits
 from rankwatch.protocol.metadata import CallSplits
 from rankwatch.protocol.splits import CHECKSUM_SHIFT, HAS_SURPLUS, MAX_EXACT_MEMBERS, SplitWeights
 from rankwatch.protocol.tables import Table
 from rankwatch.protocol.vocabulary import State
-from rankwatch.server.analysis.matching.splits import have_splits
 from rankwatch.server.importers.parsed_job import CallTable, checked
 
 _EXACT_CALLS = 4  # of a rank in a group: its first open call, and those just before

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.arrays import MIXERS, greatest_by, group_by, least_by
+from rankwatch.matching.groups import Groups
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag, Op, State
-from rankwatch.server.analysis.arrays import MIXERS, greatest_by, group_by, least_by
-from rankwatch.server.analysis.state.groups import Groups
 
 Measure = Callable[[Events], Column]  # one integer for each event
 

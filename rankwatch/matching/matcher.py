@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rankwatch.matching.buffer import Chunk, Matches, member_counts
+from rankwatch.matching.groups import Groups
 from rankwatch.protocol.tables import Column
-from rankwatch.server.analysis.matching.buffer import Chunk, Matches, member_counts
-from rankwatch.server.analysis.state.groups import Groups
 
 _SMALL_CHUNK_CALLS = 16384
 _MAX_SMALL_CHUNKS = 4

@@ -3,7 +3,6 @@
 import numpy as np
 
 from rankwatch.protocol.tables import Column
-from rankwatch.server.analysis.findings import SETTLE_US
 
 NEVER = np.iinfo(np.int64).max
 # Odd numbers with well-mixed bits, for hashes. Stored keys depend on them. Products wrap around.
@@ -123,14 +122,6 @@ def quantile_rows(values: Column, keys: Column, fraction: float) -> Column:
     rows = np.empty_like(order)
     rows[order] = order[chosen][run]
     return rows
-
-
-def overdue(candidates: Column, stuck_us: Column, after_us: int) -> Column:
-    """The candidates that are stuck for `after_us`, with those that stopped just after them."""
-    if not (candidates & (stuck_us >= after_us)).any():
-        return np.zeros_like(candidates)
-    mask: Column = candidates & (stuck_us >= max(after_us - SETTLE_US, after_us // 2))
-    return mask
 
 
 def mask_of(index: Column | list[int], size: int) -> Column:

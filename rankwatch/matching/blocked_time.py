@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwatch.matching.arrays import NEVER, least_by, run_starts
+from rankwatch.matching.buffer import Chunk, Matches
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, FIRST_POINT_TO_POINT, Flag, State
-from rankwatch.server.analysis.arrays import NEVER, least_by, run_starts
-from rankwatch.server.analysis.matching.buffer import Chunk, Matches
 
 TIME_BITS = 42  # 50 days of microseconds, beside a rank in one sortable number
 _SHORTEST_GAP_BITS, GAP_BINS = 8, 20  # from under 256 us to over a minute

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from rankwatch.matching.arrays import lookup, mask_of
 from rankwatch.protocol.metadata import Group
 from rankwatch.protocol.names import parse_ranks
 from rankwatch.protocol.tables import Column
-from rankwatch.server.analysis.arrays import lookup, mask_of
 
 # PyTorch numbers groups in order of creation, so all ranks must mean the same by a number.
 _COUNTED_NAME = re.compile(r"([0-9]{1,9})(@[0-9]+)?")

@@ -5,19 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rankwatch.protocol import summary as format_
-from rankwatch.protocol.columns import Events
-from rankwatch.protocol.summary import (
-    FOLLOWED_RANK,
-    RUN_BITS,
-    SHORTEST_SPAN_US,
-    UNTIMED_US,
-    Summary,
-)
-from rankwatch.protocol.tables import EVENT, Column, Table
-from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Op
-from rankwatch.server.analysis.arrays import NEVER, greatest_by, group_by, least_by, mix, runs
-from rankwatch.server.analysis.matching.blocked_time import (
+from rankwatch.matching.arrays import NEVER, greatest_by, group_by, least_by, mix, runs
+from rankwatch.matching.blocked_time import (
     BlockedTime,
     blocked_since_us,
     durations_us,
@@ -26,13 +15,21 @@ from rankwatch.server.analysis.matching.blocked_time import (
     starts_of,
     work_us,
 )
-from rankwatch.server.analysis.matching.buffer import can_match, link_keys
-from rankwatch.server.analysis.matching.lateness import (
-    collection_before_us,
-    is_ahead,
-    own_time_us,
+from rankwatch.matching.buffer import can_match, link_keys
+from rankwatch.matching.lateness import collection_before_us, is_ahead, own_time_us
+from rankwatch.matching.settle import settle
+from rankwatch.matching.unsettled import Unsettled
+from rankwatch.protocol import summary as format_
+from rankwatch.protocol.columns import Events
+from rankwatch.protocol.summary import (
+    FOLLOWED_RANK,
+    RUN_BITS,
+    SHORTEST_SPAN_US,
+    UNTIMED_US,
+    BlockSummary,
 )
-from rankwatch.server.analysis.matching.settle import Unsettled, settle
+from rankwatch.protocol.tables import EVENT, Column, Table
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, Op
 
 _MAX_OFFSET = (1 << 16) - 1
 _LONGEST_MS = 60_000  # fits a float of 16 bits
@@ -46,7 +43,7 @@ class Summarizer:
         self._timed_calls = BlockedTime(world_size)
         self._latest = np.zeros(0, EVENT)  # each rank's last call on each link
 
-    def summarize(self, events: Events, member_counts: Callable[[Table], Column]) -> Summary:
+    def summarize(self, events: Events, member_counts: Callable[[Table], Column]) -> BlockSummary:
         """`member_counts` says for some calls how many ranks take part, or 0 if that is unknown."""
         op = events.calls["op"]
         is_summed = (op < FIRST_LIFECYCLE) | (op == Op.MICRO_STEP) | (op == Op.PIPELINE)
@@ -64,7 +61,7 @@ class Summarizer:
         run_table, timings = self._timings(events, own, series, index, blocked_us)
         is_long = events["finished_us"] - events["enqueued_us"] >= SHORTEST_SPAN_US
         is_followed = is_long & (op == Op.SPAN).take(events["call"])
-        summary = Summary(
+        summary = BlockSummary(
             events=len(events),
             calls=events.calls,
             series=series,

@@ -9,11 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwatch.protocol.columns import Events
-from rankwatch.protocol.names import LINE_MASK
-from rankwatch.protocol.tables import Column
-from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag, Op, State
-from rankwatch.server.analysis.arrays import (
+from rankwatch.matching.arrays import (
     NEVER,
     greatest_by,
     least_by,
@@ -22,10 +18,14 @@ from rankwatch.server.analysis.arrays import (
     medians_by,
     varies_by,
 )
-from rankwatch.server.analysis.matching.blocked_time import TIME_BITS, blocked_since_us
-from rankwatch.server.analysis.matching.buffer import Matches
-from rankwatch.server.analysis.matching.compare import collective_key
-from rankwatch.server.analysis.state.groups import Groups
+from rankwatch.matching.blocked_time import TIME_BITS, blocked_since_us
+from rankwatch.matching.buffer import Matches
+from rankwatch.matching.compare import collective_key
+from rankwatch.matching.groups import Groups
+from rankwatch.protocol.columns import Events
+from rankwatch.protocol.names import LINE_MASK
+from rankwatch.protocol.tables import Column
+from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag, Op, State
 
 # No member can finish one of these before all have arrived, so they all finish together.
 SYMMETRIC_OPS = (Op.ALL_REDUCE, Op.ALL_GATHER, Op.REDUCE_SCATTER, Op.ALL_TO_ALL, Op.BARRIER)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwatch.matching.arrays import least_by, sum_by
+from rankwatch.matching.buffer import Matches
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import CallSplits
 from rankwatch.protocol.splits import (
@@ -22,8 +24,6 @@ from rankwatch.protocol.splits import (
 )
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import MAX_SHAPE_DIMENSIONS, Op
-from rankwatch.server.analysis.arrays import least_by, sum_by
-from rankwatch.server.analysis.matching.buffer import Matches
 
 _WORD = 1 << 32
 _MAX_MEMBERS_FOR_SHORT = 128  # in a larger group, some rank would fit by chance too often

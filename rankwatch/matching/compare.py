@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.matching.arrays import MIXERS, group_by, mix, runs, varies_by
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import (
     FIRST_POINT_TO_POINT,
@@ -11,7 +12,6 @@ from rankwatch.protocol.vocabulary import (
     DeviceFlag,
     Flag,
 )
-from rankwatch.server.analysis.arrays import MIXERS, group_by, mix, runs, varies_by
 
 _SEQ_BITS = 40
 

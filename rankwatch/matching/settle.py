@@ -1,0 +1,107 @@
+"""Compares and times the calls in summaries, once all the members of a match are there.
+
+The agent settles what lies within a block, and the server the rest.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwatch.matching.arrays import MIXERS, NEVER
+from rankwatch.matching.late_timings import find_late
+from rankwatch.matching.lateness import NOTICEABLE_US
+from rankwatch.matching.runs import Layout, Runs, coverage, cut, lay_out
+from rankwatch.matching.splits import have_splits, unbalanced_by
+from rankwatch.matching.unsettled import Calls, Unsettled
+from rankwatch.protocol.columns import Events
+from rankwatch.protocol.summary import UNTIMED_US
+from rankwatch.protocol.tables import Column, Table, concatenate
+
+# The transfer time of a collective, by its key, with about when it ended.
+TRANSFER = np.dtype([(name, "<i8") for name in ("key", "members", "transfer_us", "at_us")])
+
+
+class Settled(NamedTuple):
+    suspects: Events  # the calls of the matches that differ, or that were given up on
+    transfers: Table
+
+
+def settle(held: Sequence[Unsettled], expired: int) -> Settled:
+    """Settles the matches that are complete, and all that have a call in the first `expired`."""
+    runs = Runs(*map(np.concatenate, zip(*(each.runs for each in held), strict=True)))
+    source = np.arange(len(held)).repeat([len(each.runs.seq) for each in held])
+    matches, first = lay_out(runs)
+    is_due = matches.found >= np.where(matches.members > 0, matches.members, NEVER)
+    is_due |= coverage(first[source < expired], runs.calls[source < expired], len(is_due)) > 0
+    run, pieces, first = cut(runs, first, is_due)
+    source, is_taken = source.take(run), is_due.take(first)
+    calls = []
+    for index, each in enumerate(held):
+        own = slice(*np.searchsorted(source, [index, index + 1]))
+        each.runs = pieces.take(own.start + np.flatnonzero(~is_taken[own]))
+        rows = own.start + np.flatnonzero(is_taken[own])
+        calls += Calls.in_slices(each, pieces.take(rows), first.take(rows))
+    return _compare_and_time(calls, matches, is_due)
+
+
+def _compare_and_time(slices: list[Calls], matches: Layout, is_due: Column) -> Settled:
+    size = len(is_due)
+    sample = np.zeros(size, np.int64)
+    shortest_us, longest_us = np.full(size, UNTIMED_US, np.int32), np.zeros(size, np.int32)
+    for calls in slices:
+        sample[calls.match] = calls.of.fingerprint.take(calls.series)
+        duration_us = np.ascontiguousarray(calls.timings["duration_us"])
+        np.minimum.at(shortest_us, calls.match, duration_us)
+        np.maximum.at(longest_us, calls.match, duration_us)
+    differs, is_whole = (
+        np.zeros(size, bool),
+        (matches.found >= matches.members) & (matches.members > 0),
+    )
+    is_stored, transfers = is_whole & (matches.members > 2) & (shortest_us < UNTIMED_US), []
+    for calls in slices:
+        is_odd = sample.take(calls.match) != calls.of.fingerprint.take(calls.series)
+        differs[calls.match[is_odd]] = True
+        transfer_us = shortest_us.take(calls.match)
+        came_last = (transfer_us == calls.timings["duration_us"]) & is_stored.take(calls.match)
+        transfers.append(_transfers_of(calls.take(np.flatnonzero(came_last)), matches))
+        _add_transfers(calls, transfer_us)
+    is_suspect = is_due & (differs | ~is_whole | _are_unbalanced(slices, size))
+    find_late(slices, (longest_us - shortest_us >= NOTICEABLE_US) & (longest_us < UNTIMED_US))
+    suspects = [each.where(is_suspect).events(matches.seq) for each in slices if is_suspect.any()]
+    return Settled(Events.join(suspects), concatenate(transfers, TRANSFER))
+
+
+def _transfers_of(calls: Calls, matches: Layout) -> Table:
+    rows = np.zeros(len(calls.match), TRANSFER)
+    rows["key"] = matches.link.take(calls.match) + matches.seq.take(calls.match) * MIXERS[3]
+    rows["members"], rows["at_us"] = matches.members.take(calls.match), calls.finished_us
+    rows["transfer_us"] = calls.timings["duration_us"]
+    return rows
+
+
+def _add_transfers(calls: Calls, shortest_us: Column) -> None:
+    """The member that came last did not wait, so its time is the transfer."""
+    duration_us, of = calls.timings["duration_us"], calls.of
+    shortest_us *= duration_us < UNTIMED_US
+    blocked_us = calls.timings["blocked"].astype(np.float32)
+    blocked_us *= duration_us
+    low = int(calls.series.min())
+    series, own = calls.series - low, slice(low, int(calls.series.max()) + 1)
+    of.transfer_us[own] += np.bincount(series, np.minimum(blocked_us, shortest_us))
+    of.moving_us[own] += np.bincount(series, shortest_us)
+
+
+def _are_unbalanced(slices: list[Calls], size: int) -> Column:
+    """The all_to_all calls whose members disagree on their splits."""
+    tables, match = [], []
+    for calls in slices:
+        own = calls.of.summary.calls
+        if (chosen := have_splits(own)).any():
+            call = calls.of.call.take(calls.series)
+            rows = np.flatnonzero(chosen.take(call))
+            tables.append(own.take(call[rows]))
+            match.append(calls.match[rows])
+    if not tables:
+        return np.zeros(size, bool)
+    return unbalanced_by(np.concatenate(match), concatenate(tables, tables[0].dtype), size)

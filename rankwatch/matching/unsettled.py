@@ -1,0 +1,121 @@
+"""A summary while some of its calls wait for their peers, and slices of those calls."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rankwatch.matching.arrays import MIXERS, expand, mix
+from rankwatch.matching.buffer import link_keys
+from rankwatch.matching.compare import signatures
+from rankwatch.matching.runs import Runs
+from rankwatch.protocol.columns import OWN_FIELDS, Events
+from rankwatch.protocol.names import STACK_MASK
+from rankwatch.protocol.summary import LATE, RUN, UNTIMED_US, BlockSummary
+from rankwatch.protocol.tables import Column, Table, concatenate
+from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT
+
+_SLICE_CALLS = 1 << 17  # so that the work stays in the processor's cache
+
+
+class Unsettled:
+    """A summary, with the runs of it that still lack peers. Its sums grow as they are settled."""
+
+    def __init__(self, summary: BlockSummary, calls: Table, members: Column) -> None:
+        """`calls` are the summary's, with global ranks as peers. `members` is by call."""
+        self.summary, series, runs = summary, summary.series, summary.runs
+        self.call = series["call"].astype(np.intp)  # by series
+        count, base = runs["count"].astype(np.intp), runs["series"].astype(np.intp)
+        start = count.cumsum() - count
+        first = base + summary.timings["series"].take(start)
+        call = self.call.take(first)
+        link = link_keys(Events(calls, np.array([call, series["rank"].take(first)])))
+        self.runs = Runs(link, runs["first_seq"].copy(), count, start, base, members.take(call))
+        self.is_collective = calls["op"] < FIRST_POINT_TO_POINT  # by call
+        # By series. Calls from different stacks are suspects too, since they may be swapped.
+        stack = (calls["site"] & STACK_MASK) * self.is_collective
+        self.fingerprint = mix(signatures(calls), stack).take(self.call)
+        self.transfer_us, self.moving_us = np.zeros((2, len(series)))
+        self.late = [summary.late]
+
+    @property
+    def is_done(self) -> bool:
+        return not len(self.runs.seq)
+
+    def calls_of(self, link: Column, seq: Column) -> list[Events]:
+        """Its unsettled calls of these matches. They stay unsettled."""
+        runs = self.runs.take(np.flatnonzero(np.isin(self.runs.link, link)))
+        own_seq = expand(runs.seq, runs.calls)
+        keys = runs.link.repeat(runs.calls) + own_seq * MIXERS[3]
+        is_wanted = np.isin(keys, link + seq * MIXERS[3])
+        slices = Calls.in_slices(self, runs, runs.calls.cumsum() - runs.calls)
+        return [each.where(is_wanted).events(own_seq) for each in slices]
+
+    def rest(self) -> BlockSummary:
+        """The summary, with what has been settled in its sums and gone from its runs."""
+        summary, left = self.summary, self.runs
+        series, runs = summary.series.copy(), np.zeros(len(left.seq), RUN)
+        series["transfer_us"] += self.transfer_us
+        series["moving_us"] += self.moving_us
+        runs["first_seq"], runs["series"], runs["count"] = left.seq, left.series, left.calls
+        timings = summary.timings.take(expand(left.start, left.calls))
+        late = concatenate(self.late, LATE)
+        return replace(summary, series=series, runs=runs, timings=timings, late=late)
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Some calls of one summary."""
+
+    of: Unsettled
+    timings: Table
+    match: Column
+    series: Column
+
+    @classmethod
+    def in_slices(cls, of: Unsettled, runs: Runs, first: Column) -> list["Calls"]:
+        slices = []
+        cuts = np.flatnonzero(np.diff(runs.calls.cumsum() // _SLICE_CALLS)) + 1
+        for rows in np.split(np.arange(len(first)), cuts) if len(first) else ():
+            count, start = runs.calls.take(rows), runs.start.take(rows)
+            index = expand(start, count)
+            timings = of.summary.timings.take(index)
+            index += (first.take(rows) - start).repeat(count)
+            series = runs.series.take(rows).repeat(count)
+            series += timings["series"]
+            slices.append(cls(of, timings, index, series))
+        return slices
+
+    def where(self, of_match: Column) -> "Calls":
+        return self.take(np.flatnonzero(of_match.take(self.match)))
+
+    def take(self, rows: Column) -> "Calls":
+        return Calls(self.of, self.timings.take(rows), self.match[rows], self.series[rows])
+
+    def field(self, name: str) -> Column:
+        return self.of.summary.calls[name].take(self.of.call).take(self.series)
+
+    def time_us(self, name: str) -> Column:
+        return (self.timings[name].astype(np.float32) * 1000).astype(np.int64)
+
+    @property
+    def finished_us(self) -> Column:
+        last_us: Column = self.of.summary.series["last_us"].take(self.series)
+        return last_us - self.time_us("before_ms")
+
+    def events(self, seq: Column) -> Events:
+        """`seq` is by match."""
+        series, duration_us = self.of.summary.series.take(self.series), self.timings["duration_us"]
+        finished_us = self.finished_us
+        started_us = finished_us - duration_us * (duration_us < UNTIMED_US)
+        columns = {
+            "call": series["call"],
+            "rank": series["rank"],
+            "step": series["step"] + self.timings["step"],
+            "seq": seq.take(self.match),
+            "enqueued_us": started_us - self.time_us("queued_ms"),
+            "started_us": started_us,
+            "blocked_us": started_us,
+            "finished_us": finished_us,
+        }
+        numbers = np.array([columns[name] for name in OWN_FIELDS], np.int64)
+        return Events(self.of.summary.calls, numbers).compacted()
