@@ -19,6 +19,7 @@ export const LOOKS = {
   span: look("span", "--op-violet", { band: MARK_BAND }),
   micro_step: look("micro-step", "--op-green", { band: MARK_BAND }),
   gc: look("garbage collection", "--op-orange", { band: MARK_BAND }),
+  queued: look("queued on its device", "--op-grey", { band: [0.02, 0.12] }),
   waiting: look("waiting for peers", "--waiting", { band: [-0.1, 0.24] }),
   recv: look("recv", "--op-sand"),
   send: look("send", "--op-violet"),
@@ -50,6 +51,9 @@ export const isLifecycle = ({ op }) => LIFECYCLE.includes(op);
 /** @param {{op: string}} span */
 export const isMessage = ({ op }) => op === "send" || op === "recv";
 
+/** Whether its host has made the call, and its device has yet to reach it. @param {Span} span */
+export const isQueued = ({ state, waiting_us }) => state === "enqueued" && waiting_us === null;
+
 /** Findings about ranks that cannot go on. @param {Finding[]} findings */
 export function blocking(findings) {
   return findings.filter(({ open, category }) => open && category !== "trend");
@@ -68,6 +72,7 @@ export function piecesOf(span) {
   if (span.op === "step") return []; // steps are marked above all rows
   if (trouble) return [[LOOKS[trouble], start_us, end_us]];
   if (span.state === "failed" && !isMark(span)) return [[LOOKS.failed, start_us, end_us]];
+  if (isQueued(span)) return [[LOOKS.queued, start_us, end_us]];
   if (!waiting_us) return [[lookOfOp(span.op), start_us, end_us]];
   const metUs = Math.min(end_us, start_us + waiting_us);
   if (span.open && metUs === end_us) return [[LOOKS.waiting, start_us, end_us]];

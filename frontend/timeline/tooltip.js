@@ -11,7 +11,7 @@ import {
 } from "../format.js";
 import { code, Fields, html } from "../ui.js";
 import { placeAt } from "./scene.js";
-import { isMark, MAIN_BAND, spanAt } from "./spans.js";
+import { isMark, isQueued, MAIN_BAND, spanAt } from "./spans.js";
 
 /** @import { Span } from "../types.js" */
 /** @import { Scene } from "./scene.js" */
@@ -38,8 +38,7 @@ export function spanUnder(scene, point) {
 function describeSpan(span) {
   const { open, waiting_us, trouble } = span;
   const tookUs = span.end_us - span.start_us;
-  const isQueued = open && span.state === "enqueued" && waiting_us === null;
-  const state = isQueued ? "queued; its device has not started it" : `${trouble ?? span.state}, still open`;
+  const state = isQueued(span) ? "queued; its device has not started it" : `${trouble ?? span.state}, still open`;
   return {
     title: `${nameCall(span)} on rank ${span.rank}`,
     pairs: [
@@ -47,7 +46,7 @@ function describeSpan(span) {
       ["Root or peer", span.peer],
       ["Data", formatData(span)],
       ["State", !isMark(span) && (open ? state : span.state)],
-      [isQueued ? "Queued" : "Began", formatClock(span.start_us, 6)],
+      [isQueued(span) ? "Queued" : "Began", formatClock(span.start_us, 6)],
       ["Duration", formatDuration(tookUs / 1e6) + (open ? " so far" : "")],
       ["Waiting for peers", waiting_us !== null && formatDuration(waiting_us / 1e6)],
       ["Transfer", waiting_us !== null && !open && formatDuration((tookUs - waiting_us) / 1e6)],

@@ -57,3 +57,11 @@ def test_a_gpu_rank_is_labelled_with_the_call_that_its_device_is_in(
         "in all_reduce #7 of group 0 for 7 s",
         "all_reduce #8 of group 0 queued for 9 s, not started",
     ]
+    looks = page.evaluate(
+        """async spans => {
+            const { piecesOf } = await import("/static/timeline/spans.js");
+            return spans.map(span => piecesOf({ ...span, open: true })[0][0].label);
+        }""",
+        [started, queued[0]],
+    )
+    assert looks == ["waiting for peers", "queued on its device"]
