@@ -25,9 +25,11 @@ def job_in(output):
     return re.search(r"rankwatch: watching (\S+) at", output)[1]
 
 
-def test_doctor_checks_each_node(cluster):
-    done = cluster.shell("srun -N 3 --ntasks-per-node 1 rankwatch doctor --json")
-    reports = map(json.loads, done.stdout.splitlines())
+def test_doctor_checks_each_node(cluster, tmp_path):
+    cluster.shell(
+        "srun -N 3 --ntasks-per-node 1 -o doctor-%N.json rankwatch doctor --json", tmp_path
+    )
+    reports = [json.loads(path.read_text()) for path in tmp_path.glob("doctor-*.json")]
     assert sorted((each["host"], each["ok"]) for each in reports) == [
         (f"node{number}", True) for number in (1, 2, 3)
     ]
