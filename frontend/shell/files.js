@@ -37,3 +37,11 @@ export async function droppedFiles(transfer) {
   });
   return (await Promise.all(lists)).flat();
 }
+
+/** The one folder that was given, to name the job after. @param {Given[]} files */
+export function folderOf(files) {
+  const folders = new Set(files.map(({ path }) => (path.includes("/") ? path.split("/")[0] : "")));
+  const [folder] = folders;
+  // The server refuses a name that is too long or cannot be printed.
+  return folders.size === 1 && /^[\p{L}\p{N}\p{P}\p{S} ]{1,200}$/u.test(folder) ? folder : null;
+}

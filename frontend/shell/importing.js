@@ -8,7 +8,7 @@ import { Shared } from "../store.js";
 import { html } from "../ui.js";
 import { useLayoutEffect, useState } from "../vendor/hooks.js";
 import { Dialog } from "./dialog.js";
-import { asGiven, chooseFiles, droppedFiles } from "./files.js";
+import { asGiven, chooseFiles, droppedFiles, folderOf } from "./files.js";
 import { useTask } from "./task.js";
 import { WriteFailure } from "./token.js";
 
@@ -59,7 +59,7 @@ function Upload({ listing }) {
     const form = new FormData();
     for (const { path, file } of files) form.append("files", file, path);
     const job = name.value.trim();
-    const stored = await upload("/imports", { job }, form, { ...options, onSent: setSentShare });
+    const stored = await upload("/imports", { job, name_hint: folderOf(files) }, form, { ...options, onSent: setSentShare });
     const note = `The name ${job} is in use, so this import is stored as ${stored.job}.`;
     renamedImport.set(job && job !== stored.job ? { job: stored.job, team: stored.team, note } : null);
     for (const text of [pasted, name]) text.set("");

@@ -10,7 +10,8 @@ from rankwatch.server.store.schema import findings, jobs
 
 _REPORTING_US = 300_000_000
 _RECENT_US = 3 * 86_400_000_000  # so that Friday's failure is still on top on Monday
-_TERM = re.compile(r"\branks? \d\S*|\S+", re.IGNORECASE)
+_PHRASES = [kind.replace("_", " ") for kind in kinds_of() if "_" in kind]
+_TERM = re.compile("|".join([*_PHRASES, r"ranks? \d\S*", r"\S+"]), re.IGNORECASE)
 _MAX_TERMS = 16
 
 
@@ -41,14 +42,17 @@ def urgency_of(status: sa.ColumnElement[str], now_us: int) -> sa.ColumnElement[i
 
 
 def matches(search: str, status: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
-    """Whether each word is somewhere in what the list shows of an attempt. `rank 2` is one word."""
+    """Whether each word is somewhere in what the list shows of an attempt.
+
+    `rank 2` and `dead rank` are one word each, since nearly every summary has "rank" in it.
+    """
     terms = _TERM.findall(" ".join(search.split()))[:_MAX_TERMS]
     origin = sa.case((jobs.c.imported, "imported"), else_="")
     texts = (*jobs.c["name", "team", "summary"], status, origin)
     found = (
         sa.or_(
             *(text.icontains(term, autoescape=True) for text in texts),
-            _has_top_finding(findings.c.kind.icontains(term, autoescape=True)),
+            _has_top_finding(findings.c.kind.icontains(term.replace(" ", "_"), autoescape=True)),
         )
         for term in terms
     )

@@ -40,6 +40,17 @@ def test_an_import_takes_its_name_and_cancelling_ends_it_on_the_server(page, pro
     assert [job["job"] for job in listed] == [f"{live.job}-imported", live.job]
 
 
+def test_a_chosen_folder_names_its_job(page, server, tmp_path):
+    (folder := tmp_path / Host().job).mkdir()
+    (folder / "only.log").write_text(NCCL_LOG)
+    page.goto(server.url)
+    page.get_by_role("button", name="Import").click()
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Choose a folder").click()
+    chooser.value.set_files(folder)
+    expect(page.get_by_role("heading", level=1)).to_have_text(folder.name)
+
+
 def test_an_export_that_fails_says_so_and_can_be_tried_again(page, provoked, server):
     provoked.append("net::ERR_")
     page.goto(f"{plant(server).url}?view=findings")

@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 from tests.frontend import chart
 from tests.frontend.planted import LONG_SITE, plant, record
+from tests.support.server import ServerProcess
 
 WIDTH_PX = 390
 CALL = {"op": "reduce_scatter", "group": "0", "seq": 7, "count": 1024, "site": LONG_SITE.text}
@@ -45,6 +46,13 @@ IS_DRAWN = """() => document.querySelector("main h1") && !document.querySelector
 @pytest.fixture
 def device():
     return {"viewport": {"width": WIDTH_PX, "height": 700}, "is_mobile": True, "has_touch": True}
+
+
+@pytest.fixture(scope="module")
+def server(browser, tmp_path_factory):
+    """Not the shared one, whose Hosts and Usage would show other tests' names."""
+    with ServerProcess(tmp_path_factory.mktemp("phone")) as running:
+        yield running
 
 
 def slide(page, *fingers):

@@ -74,7 +74,7 @@ def test_present_trouble_comes_first_and_search_reads_all_that_a_row_shows(each_
         deliver(api.store, Host(name).batch(), time.time_ns() // 1000 - age_s * SECOND_US)
         judge(api, name, status, *records)
 
-    add("live", "hung", record(1, "stall", [1], summary="Rank 1 sleeps at a.py:2."))
+    add("live", "hung", record(1, "stall", [1], summary="Rank 1 sleeps at dead.py:2."))
     add("slow", "degraded", record(1, "straggler", [2], summary="Rank 2 is late by 1 s."))
     add("wrong", "finished", record(1, "mismatch", [1], summary="Types differ."))
     add("crashed", "failed", record(1, "dead_rank", [0], summary="It raised."))
