@@ -143,7 +143,7 @@ function Charts({ data, health, measure, stragglers }) {
       <${Card} title="Where the time goes" tools=${html`<div class="legend">${legend}</div>`}>
         ${ranks.rank.length ? plot("Shares of time by rank", (widthPx) => figures.shareFigure(data, widthPx), TO_RANK) : untimed}
       <//>
-      <${Card} title="Lateness" note="How late each rank typically is, where it is late">
+      <${Card} title="Lateness" note=${ranks.rank.length && !ranks.late_ms.some(Boolean) ? "No rank was late in this window" : "How late each rank typically is, where it is late"}>
         ${ranks.rank.length ? plot("Lateness by rank", (widthPx) => figures.latenessFigure(data, new Set(stragglers), widthPx), TO_RANK) : untimed}
       <//>
       <${Card} title="Bandwidth by message size" note="As nccl-tests counts it, without waiting" tools=${picker}>
