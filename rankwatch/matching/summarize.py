@@ -19,12 +19,16 @@ from rankwatch.matching.buffer import can_match, link_keys
 from rankwatch.matching.lateness import collection_before_us, is_ahead, own_time_us
 from rankwatch.matching.settle import settle
 from rankwatch.matching.unsettled import Unsettled
-from rankwatch.protocol import summary as format_
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.summary import (
     FOLLOWED_RANK,
+    GAPS,
+    LATE,
+    RUN,
     RUN_BITS,
+    SERIES,
     SHORTEST_SPAN_US,
+    TIMING,
     UNTIMED_US,
     BlockSummary,
 )
@@ -52,7 +56,7 @@ class Summarizer:
         keys, firsts, index = np.unique(
             own["rank"] * len(op) + own["call"], return_index=True, return_inverse=True
         )
-        series = np.zeros(len(keys), format_.SERIES)
+        series = np.zeros(len(keys), SERIES)
         series["call"], series["rank"] = own["call"][firsts], own["rank"][firsts]
         series["covered_us"], gaps = self._measure(own, index)
         timed, blocked_us = self._timed_calls.measure(own, is_timed(own)), np.zeros(len(own))
@@ -66,7 +70,7 @@ class Summarizer:
             calls=events.calls,
             series=series,
             gaps=gaps,
-            late=np.zeros(0, format_.LATE),
+            late=np.zeros(0, LATE),
             runs=run_table,
             timings=timings,
             suspects=np.zeros(0, EVENT),
@@ -84,7 +88,7 @@ class Summarizer:
         blocked_us[blocked.rows] = blocked.blocked_us
         gap_us = work_us(events, blocked)
         firsts, kind = group_by(mix(events["rank"].take(blocked.rows), gap_bins(gap_us)))
-        gaps = np.zeros(len(firsts), format_.GAPS)
+        gaps = np.zeros(len(firsts), GAPS)
         gaps["series"][kind] = series.take(blocked.rows)
         gaps["count"], gaps["total_us"] = np.bincount(kind), np.bincount(kind, gap_us)
         return np.bincount(series, blocked_us), gaps
@@ -99,11 +103,11 @@ class Summarizer:
         rows, link, rank, seq = (each[order] for each in (rows, link, rank, seq))
         calls, index = events.take(rows), index[rows]
         starts, run = runs(link, rank, seq >> RUN_BITS, seq - np.arange(len(seq)))
-        run_table = np.zeros(len(starts), format_.RUN)
+        run_table = np.zeros(len(starts), RUN)
         run_table["first_seq"], run_table["count"] = seq[starts], np.bincount(run)
         run_table["series"] = least_by(run, index, len(starts))
 
-        timings, duration_us = np.zeros(len(rows), format_.TIMING), durations_us(calls)
+        timings, duration_us = np.zeros(len(rows), TIMING), durations_us(calls)
         timings["duration_us"] = np.where(
             duration_us < NEVER, duration_us.clip(0, UNTIMED_US - 1), UNTIMED_US
         )

@@ -51,8 +51,10 @@ class RollupWriter:
         self._job = job
         with store.reading() as reader:
             self._progress = reader.rollups.progress(job.id)
-            self._groups, self._host = read_layout(reader, job)
             latest = reader.rollups.resource_sample_at(job.id, job.updated_us)
+        # They are read when the first events need them.
+        self._groups = Groups([], job.world_size)
+        self._host = np.full(job.world_size, job.world_size)
         self._aggregator = Aggregator(job.world_size)
         self._gathered: list[Events] = []
         self._rounds: deque[_Round] = deque()

@@ -1,9 +1,11 @@
 """Adds incidents to the counts of the attempts that they concern."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import sqlalchemy as sa
 
+from rankwatch.protocol.batch import Origin
 from rankwatch.protocol.names import storable
 from rankwatch.server.incidents import Incident, Reason, Subject
 from rankwatch.server.store.database import upsert
@@ -16,13 +18,15 @@ _MAX_DETAIL_CHARS = 500
 def write_incidents(
     connection: sa.Connection, pending: Mapping[tuple[Subject, Reason], Incident]
 ) -> None:
-    found = [
-        (job_id, reason, incident)
-        for (subject, reason), incident in pending.items()
-        if (job_id := _job_id(connection, subject)) is not None
-    ]
-    for job_id, reason, incident in sorted(found, key=lambda row: row[:2]):  # one order of locks
-        write_incident(connection, job_id, reason, incident)
+    """An overloaded server has one for each host, so they are looked up and added together."""
+    job_ids = _job_ids(connection, {subject for subject, _ in pending})
+    totals: dict[tuple[int, Reason], Incident] = {}
+    for (subject, reason), incident in pending.items():
+        if (job_id := job_ids.get(subject)) is not None:
+            earlier = totals.get((job_id, reason), Incident(0, ""))
+            totals[job_id, reason] = Incident(earlier.count + incident.count, incident.detail)
+    for job_id, reason in sorted(totals):  # one order of locks
+        write_incident(connection, job_id, reason, totals[job_id, reason])
 
 
 def write_incident(
@@ -35,13 +39,26 @@ def write_incident(
     )
 
 
-def _job_id(connection: sa.Connection, subject: Subject) -> int | None:
-    """The subject's attempt. For a host with no stored batch, it is its launch's live one."""
-    query: sa.Select[int] = sa.select(jobs.c.id).with_for_update(read=True, key_share=True)
-    if isinstance(subject, int):
-        return connection.scalar(query.where(jobs.c.id == subject))
-    team, origin = subject
-    has_stream = sa.exists().where(streams.c.job_id == jobs.c.id, streams.c.stream == origin.stream)
-    same_launch = (jobs.c.launch == origin.launch) & (jobs.c.world_size == origin.world_size)
-    query = query.where(is_named(origin.job, team), has_stream | (same_launch & ~jobs.c.settled))
-    return connection.scalar(query.order_by(has_stream.desc(), jobs.c.attempt.desc()).limit(1))
+def _job_ids(connection: sa.Connection, subjects: set[Subject]) -> dict[Subject, int]:
+    """Each subject's attempt. For a host with no stored batch, it is its launch's live one."""
+    locking = sa.select(jobs.c.id).with_for_update(read=True, key_share=True, of=jobs)
+    ids = [each for each in subjects if isinstance(each, int)]
+    stored = connection.scalars(locking.where(jobs.c.id.in_(ids))) if ids else ()
+    found: dict[Subject, int] = {job_id: job_id for job_id in stored}
+    by_name: dict[tuple[str, str], list[Origin]] = defaultdict(list)
+    for team, origin in (each for each in subjects if not isinstance(each, int)):
+        by_name[origin.job, team].append(origin)
+    for (name, team), origins in by_name.items():
+        named = locking.where(is_named(name, team)).order_by(jobs.c.attempt)
+        live = named.add_columns(jobs.c.launch, jobs.c.world_size).where(~jobs.c.settled)
+        of_launch = {(launch, size): job_id for job_id, launch, size in connection.execute(live)}
+        known = named.add_columns(streams.c.stream).where(
+            streams.c.job_id == jobs.c.id, streams.c.stream.in_({each.stream for each in origins})
+        )
+        of_stream = {stream: job_id for job_id, stream in connection.execute(known)}
+        for each in origins:
+            if job_id := of_stream.get(each.stream) or of_launch.get(
+                (each.launch, each.world_size)
+            ):
+                found[team, each] = job_id
+    return found

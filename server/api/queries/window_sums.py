@@ -11,7 +11,7 @@ from rankwatch.matching.groups import Groups
 from rankwatch.matching.lateness import Lateness, lateness_weights
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import Column, Table, concatenate
-from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, FIRST_POINT_TO_POINT, Op, State
+from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, FIRST_POINT_TO_POINT, Activity, Op, State
 from rankwatch.server.api.queries.operations import read_open
 from rankwatch.server.api.queries.rank_states import read_rank_reports
 from rankwatch.server.api.queries.selection import find_blocks, load
@@ -110,8 +110,10 @@ class WindowReader:
         waited_us = waiting_so_far_us(still_open, seen_us, groups)
         window.add_intervals(*open_intervals(still_open, seen_us, waited_us))
         known = mask_of(np.append(events["rank"], still_open["rank"]), job.world_size)
-        for rank, report in () if job.imported else read_rank_reports(self._reader, job).items():
-            known[rank] |= report.activity != "ended" and report.stream.reported_us >= start_us
+        if not job.imported:
+            reports = read_rank_reports(self._reader, job)
+            is_alive = (reports.stream >= 0) & (reports.heartbeats["activity"] != Activity.ENDED)
+            known |= is_alive & (reports.reported_us >= start_us)
         return window.sums(known)
 
     def affordable_blocks(
