@@ -36,7 +36,7 @@ import numpy as np
 import psutil
 import sqlalchemy as sa
 import uvloop
-from cluster import Cluster
+from cluster import EVENTS_A_STEP, Cluster
 from load import Sent, send
 from scale_plan import HANG_AFTER_S, WARM_UP_S, Plan
 
@@ -171,6 +171,19 @@ def peak_memory_mb(process: psutil.Process) -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
 
+def serial_cores(steady: dict[str, float], full_rate_s: float) -> dict[str, float]:
+    """What the job's two threads would need if its events had come within `full_rate_s`.
+
+    Verdicts come at fixed times. All else grows with the load.
+    """
+    cpu_s = {name: steady[f"{name}_cpu_seconds"] for name in ("matching", "states", "rollups")}
+    cores = {name: each_s / full_rate_s for name, each_s in cpu_s.items()}
+    verdicts_s = steady["monitor_cpu_seconds"] - cpu_s["matching"] - cpu_s["states"]
+    cores["verdicts"] = verdicts_s / steady["wall_s"]
+    cores["monitor"] = cores["matching"] + cores["states"] + cores["verdicts"]
+    return {name: round(each, 2) for name, each in cores.items()}
+
+
 def measure(plan: Plan, location: str, workers: int) -> dict[str, object]:
     events_before = stored_events(location)
     flags = ["--hang-after", str(HANG_AFTER_S * plan.slowdown)]
@@ -200,7 +213,6 @@ def measure(plan: Plan, location: str, workers: int) -> dict[str, object]:
     slow = baseline.events_a_cpu_second(location, list(itertools.islice(samples, BASELINE_BLOCKS)))
     uncompared = _UNCOMPARED.search(seen.notes[plan.large.job])
     compared = final["monitor_events"] - int(uncompared[1].replace(",", "") if uncompared else 0)
-    full_rate_s = done / (100 * plan.large.ranks)  # how long these events take at full speed
     return {
         "ranks": plan.large.ranks,
         "events": planned,
@@ -218,11 +230,7 @@ def measure(plan: Plan, location: str, workers: int) -> dict[str, object]:
         "events_per_cpu_s": round(done / steady["cpu_s"]),
         "baseline_per_cpu_s": round(slow),
         "cores": round(steady["cpu_s"] / steady["wall_s"], 2),
-        "serial_cores_at_full_rate": {
-            name.removesuffix("_cpu_seconds"): round(cpu_s / full_rate_s, 2)
-            for name, cpu_s in steady.items()
-            if name.endswith("_cpu_seconds")
-        },
+        "serial_cores": serial_cores(steady, done / (EVENTS_A_STEP * plan.large.ranks)),
         "peak_mb": round(peak_mb),
         "health_p99_s": round(np.quantile(seen.health_s, 0.99), 3),
         "view_median_s": round(np.median(seen.view_s), 2),

@@ -21,6 +21,7 @@ class Counters:
     rollup_events: int = _counter("rollup_events", "Events added to rollups.")
     monitor_cpu_s: float = _counter("monitor_cpu_seconds", "CPU time of the thread that judges.")
     matching_cpu_s: float = _counter("matching_cpu_seconds", "The part of it spent on summaries.")
+    states_cpu_s: float = _counter("states_cpu_seconds", "The part spent on hosts' states.")
     rollups_cpu_s: float = _counter("rollups_cpu_seconds", "CPU time of large jobs' rollups.")
     monitor_failures: int = _counter("monitor_failures", "Times that judging a job failed.")
     retention_failures: int = _counter("retention_failures", "Times that removing data failed.")

@@ -38,6 +38,7 @@ from rankwatch.server.workers.processes import run_processes
 _IDLE_S = 2.0
 _MAX_OPEN_FILES = 65536
 _SWITCH_INTERVAL_S = 0.001  # a request takes the GIL back dozens of times, and waits each time
+_YOUNG_OBJECTS = 50_000  # between collections; a transaction alone holds thousands
 _MALLOC_OPTIONS = {-1: 64 << 20, -3: 32 << 20, -8: 1}  # trim and mmap thresholds, arenas
 
 
@@ -91,6 +92,7 @@ def serve(
     _allow_many_connections()
     _keep_freed_memory()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    gc.set_threshold(_YOUNG_OBJECTS)
     max_bytes = retention.max_bytes
     if store.database.reserve_file is not None:
         store.database.reserve_file.max_bytes = max_bytes

@@ -19,6 +19,7 @@ _log = logging.getLogger("rankwatch")
 
 class Feed(ABC):
     position: int  # the analysis has been given everything up to here
+    report_period_us = 0  # of most hosts, lately
 
     def __init__(self, events: EventReader, counters: Counters, job: Job, state: JobState) -> None:
         self._events = events

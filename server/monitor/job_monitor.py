@@ -1,7 +1,9 @@
 """Monitors one attempt: feeds its analysis and its rollups, and saves its verdicts."""
 
+import time
 from dataclasses import replace
 from itertools import groupby
+from statistics import median_high
 
 from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server.analysis import JobState, Limits, Verdict
@@ -20,7 +22,8 @@ _REPLAYED_EVENTS = 500_000
 _EARLIER_PAUSES = 64  # so many findings of earlier attempts teach where the job pauses
 _CHECKPOINT_US = 10_000_000
 _REST_US_A_RANK = 60  # between two verdicts on a job that reports
-_LONGEST_BUSY_REST_US = 900_000
+_LONG_REST_US = 700_000  # from here on, it grows only as much as a verdict's cost demands
+_LEAST_REST_US_A_RANK = 14
 _LONGEST_IDLE_REST_US = 10_000_000
 _IDLE_RESTS = 20  # a job without news rests for this fraction of the time that it has had none
 _LONGEST_FEED_US = 1_000_000  # before a verdict is given without the rest of the events
@@ -41,6 +44,7 @@ class JobMonitor:
     ) -> None:
         store = self._store = events.store
         self._limits = limits
+        self._counters = counters
         self._job = job
         with store.reading() as reader:
             records = reader.records(job.id)
@@ -52,7 +56,7 @@ class JobMonitor:
         self._read_us = 0  # when the states were last read, which is the time of their verdict
         self._owes_verdict = False
         self._position = 0  # of the states and metadata
-        self._streams: set[str] = set()
+        self._streams: dict[str, int] = {}  # when each last took its state
         self._fresh_until_us = job.fresh_until_us
         self._progress = StepProgress()
         self._saved_steps = Steps(None, None)
@@ -72,7 +76,7 @@ class JobMonitor:
         return self._job.fencing_token
 
     def has_any_stream(self, by_team: dict[str, set[str]]) -> bool:
-        return not self._streams.isdisjoint(by_team.get(self._job.team, ()))
+        return not self._streams.keys().isdisjoint(by_team.get(self._job.team, ()))
 
     def resume(self, now_us: int) -> None:
         """Count the hosts' silence from now, because the server could not take their batches."""
@@ -121,7 +125,8 @@ class JobMonitor:
         """Whether the next verdict can wait. Large jobs and idle ones are judged less often."""
         if self._feed.position < self._position:
             return False
-        rest_us = min(self._job.world_size * _REST_US_A_RANK, _LONGEST_BUSY_REST_US)
+        size = self._job.world_size
+        rest_us = max(min(size * _REST_US_A_RANK, _LONG_REST_US), size * _LEAST_REST_US_A_RANK)
         if not has_news:
             idle_us = now_us - max(self._news_us, self._since_us)
             rest_us = max(rest_us, min(idle_us // _IDLE_RESTS, _LONGEST_IDLE_REST_US))
@@ -134,7 +139,9 @@ class JobMonitor:
         if job.imported:
             self._feed.position = job.position
         else:
+            began_s = time.thread_time()
             job = self._read_states(now_us)
+            self._counters.states_cpu_s += time.thread_time() - began_s
         self._position = job.position
         return job
 
@@ -147,16 +154,19 @@ class JobMonitor:
                 raise SupersededError("the job has been deleted") from None
             streams = reader.streams(job.id, self._position)
             metadata = reader.metadata(job.id, self._position)
+        periods_us = []
         for stream in streams:
             state = stream.decode_state()
             offset_us = stream.offset_us
             if stream.reported_us > now_us + _CLOCK_SLACK_US:  # our clock has been set back since
                 offset_us = self._since_us - stream.taken_us
-            self._streams.add(stream.stream)
+            periods_us.append(stream.taken_us - self._streams.get(stream.stream, stream.taken_us))
+            self._streams[stream.stream] = stream.taken_us
             self._job_state.observe_host(
                 stream.stream, stream.host, state, stream.taken_us, offset_us, stream.behind
             )
-        if self._streams:
+        if streams:
+            self._feed.report_period_us = median_high(periods_us)
             heartbeats = self._job_state.heartbeats()
             self._progress.observe(int(heartbeats.rows["step"].max()), self._job_state.reported_us)
         for offset_us, stored in groupby(metadata, lambda each: each.offset_us):

@@ -21,6 +21,7 @@ from rankwatch.server.store import Job
 
 _ROUND_S = 0.3  # a backlog must not hold up this job's verdict, or other jobs'
 _SLACK_US = 600_000  # beyond the hosts' period, for a call's peers
+_LONGEST_PERIOD_US = 15_000_000
 _MAX_QUEUED_BYTES = 256 << 20  # the analysis then waits for the rollups
 
 
@@ -29,7 +30,7 @@ class SummaryFeed(Feed):
         self, events: EventReader, counters: Counters, job: Job, state: JobState, period_s: float
     ) -> None:
         super().__init__(events, counters, job, state)
-        self._patience_us = round(period_s * 1e6) + _SLACK_US
+        self._asked_period_us = round(period_s * 1e6)
         self._counted_position = self._settled_position = self._rollups_position
         self._deleted_position = 0
         self._is_waiting = False
@@ -60,7 +61,8 @@ class SummaryFeed(Feed):
         if is_replay:
             self._settle(NEVER, is_replay=True)
         else:  # while it is behind, a call's peers may be among what is still to be read
-            self._settle(now_us - self._patience_us if self.position >= target else -NEVER)
+            period_us = max(self._asked_period_us, min(self.report_period_us, _LONGEST_PERIOD_US))
+            self._settle(now_us - period_us - _SLACK_US if self.position >= target else -NEVER)
         self._counters.matching_cpu_s += time.thread_time() - began_s
 
     def skip_to(self, position: int) -> None:

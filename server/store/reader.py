@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from rankwatch.protocol.metadata import (
     METADATA_KINDS,
     METADATA_TYPES,
+    Connection,
     FlightDump,
     Group,
     Member,
@@ -101,9 +102,11 @@ class Reader:
         return {reason: Incident(count, detail) for reason, count, detail in rows}
 
     def metadata(self, job_id: int, after: int = 0) -> list[StoredMetadata[Metadata]]:
-        """The metadata written after a position, oldest first, without the bulky dumps."""
+        """The metadata written after a position, oldest first, as far as rules need it."""
         query = _METADATA.where(metadata.c.job_id == job_id, metadata.c.position > after)
         query = query.where(metadata.c.kind != METADATA_KINDS[FlightDump])
+        has_failed = metadata.c.body.contains('"state":"failed"')
+        query = query.where((metadata.c.kind != METADATA_KINDS[Connection]) | has_failed)
         return self._metadata(query.order_by(metadata.c.position, metadata.c.kind, metadata.c.key))
 
     def metadata_of(

@@ -41,6 +41,7 @@ class Receipt(BaseModel):
     hang_after_s: float
     new_stream: bool = Field(description="The server held nothing of this stream before.")
     report_period_s: float = Field(description="When to send the next batch.")
+    wants_summaries: bool = Field(description="Whether a summary should follow each block.")
     verdict: str | None = Field(None, description="Of a team's job that is in trouble.")
 
 
