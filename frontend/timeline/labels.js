@@ -5,7 +5,7 @@ import { escapeLabel } from "../plot.js";
 import { colourOf } from "../theme.js";
 import { toneOf } from "../verdict/answers.js";
 import { LANE_PX } from "./scene.js";
-import { blocking, isMark, LOOKS } from "./spans.js";
+import { blocking, isMark, isQueued, LOOKS } from "./spans.js";
 
 /** @import { Finding } from "../types.js" */
 /** @import { Scene } from "./scene.js" */
@@ -76,7 +76,7 @@ const label = (text, colour, place) => ({
  */
 export function describeWait(spans, isBrief = false) {
   const oldest = spans.toSorted((a, b) => a.start_us - b.start_us);
-  const running = oldest.find(({ state, waiting_us }) => state !== "enqueued" || waiting_us !== null);
+  const running = oldest.find((one) => !isQueued(one));
   const span = running ?? oldest[0];
   const call = `${nameCall(span)}${span.group ? ` of group ${span.group}` : ""}`;
   const waited = formatDuration((span.end_us - span.start_us) / 1e6);
@@ -119,7 +119,7 @@ export function barLabels({ pieces, rowPx, stretch }, xOf, pixelUs) {
   /** What is drawn on top is labelled first. @type {import("./scene.js").Piece[]} */
   const above = [];
   for (const [look, own] of rowPx < MIN_WRITTEN_ROW_PX ? [] : pieces.toReversed()) {
-    for (const piece of look.hatch || look === LOOKS.waiting ? [] : own) {
+    for (const piece of look.hatch || look === LOOKS.waiting || look === LOOKS.queued ? [] : own) {
       const { span, row } = piece;
       const text = isMark(span) ? (span.op !== "pipeline" && span.site) || "" : nameCall(span);
       const fromUs = Math.max(piece.startUs, stretch.startUs);
