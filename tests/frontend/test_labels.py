@@ -49,7 +49,7 @@ def test_a_gpu_rank_is_labelled_with_the_call_that_its_device_is_in(
     labels = page.evaluate(
         """async ranks => {
             const { describeWait } = await import("/static/timeline/labels.js");
-            return ranks.map(describeWait);
+            return ranks.map(spans => describeWait(spans));
         }""",
         [[*queued, started], queued],
     )
