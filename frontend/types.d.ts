@@ -15,6 +15,7 @@ export type Part = keyof Api.Shares;
 export interface Evidence {
   stuck_s?: number | null;
   timeout_in_s?: number | null;
+  cut_short?: string;
   ranks?: Culprit[];
   calls?: Call[];
   chain?: Wait[];

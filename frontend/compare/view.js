@@ -99,7 +99,8 @@ function Sites({ data }) {
       arrow(sizes[0], sizes[1]),
     ];
   }
-  const unknown = has("compute_before_ms") ? "" : ". Compute is not split by site, since the events are too many or have expired";
+  const isSplit = data.sites.every(({ base, run }) => (run ?? base)?.compute_before_ms !== null);
+  const unknown = isSplit ? "" : ". Compute is not split by site, which takes both runs' single events, on clocks that agree";
   return html`<${Card} title="Call sites" note="${forEach(data)}, as a mean over the ranks${unknown}">
     <${Table} label="Changes by call site" rows=${data.sites} limit=${8} ...${{ headings, cells }} />
   <//>`;

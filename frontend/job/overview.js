@@ -34,7 +34,7 @@ function PlainVerdict({ health: { status, closed_findings, note, imported } }) {
     ${
       closed_findings > 0 &&
       html`<a class="last unbroken" href=${changedUrl({ view: "findings", finding: null })}>
-        Recovered from ${plural(closed_findings, "finding")}
+        ${plural(closed_findings, "earlier finding")}
       </a>`
     }
   </article>`;

@@ -56,11 +56,12 @@ export function Answers({ finding, hostOf }) {
 /** @param {Props} props */
 function circumstances({ health, finding }) {
   const { open, began_us, lasted_s, waiting } = finding;
-  const { stuck_s, timeout_in_s } = finding.evidence;
+  const { stuck_s, timeout_in_s, cut_short } = finding.evidence;
   const running = open && !hasEnded(health);
   return [
     !health.imported && `began ${formatMoment(began_us)}`,
-    lasted_s && `recovered after ${formatDuration(lasted_s)}`,
+    lasted_s && `${cut_short ? "lasted" : "recovered after"} ${formatDuration(lasted_s)}`,
+    cut_short && `still open when ${cut_short}`,
     open && stuck_s && `${isPause(finding) ? "paused" : "stuck"} for ${formatDuration(stuck_s)}`,
     waiting.length && `${plural(waiting.length, "rank")} held up`,
     running && timeout_in_s && `the framework times out in ${formatDuration(timeout_in_s)}`,

@@ -35,7 +35,7 @@ export function LinkNotice({ health, id, finding, failure }) {
     return html`<${Progress} data=${null} failure=${failure} what="the finding" />`;
   }
   const fate = finding
-    ? `This link's finding was over at ${formatMoment(finding.ended_us ?? finding.closed_us ?? 0)}.`
+    ? `This link's finding was ${finding.evidence.cut_short ? "last seen" : "over"} at ${formatMoment(finding.ended_us ?? finding.closed_us ?? 0)}.`
     : `This link names finding ${id}, which this attempt does not have.`;
   return html`<p class="notice calm" role="status">
     <strong>${fate}</strong> The job's status is now ${health.status}.

@@ -53,7 +53,8 @@ export function reportOf(health, finding, hostOf) {
     ["Lasted", finding.lasted_s && formatDuration(finding.lasted_s)],
     ["Began", !health.imported && new Date(finding.began_us / 1000).toISOString()],
     ["Found", new Date(finding.opened_us / 1000).toISOString()],
-    ["Recovered", finding.ended_us && new Date(finding.ended_us / 1000).toISOString()],
+    [evidence.cut_short ? "Last seen" : "Recovered", finding.ended_us && new Date(finding.ended_us / 1000).toISOString()],
+    ["Still open when", evidence.cut_short],
     ["Dropped events", health.dropped_events && formatCount(health.dropped_events)],
     ["Note", health.note],
   ];

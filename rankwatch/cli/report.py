@@ -76,7 +76,7 @@ def format_health(health: Mapping[str, Any], server: str = "") -> str:
     closed = [finding for finding in health["findings"] if not finding["open"]]
     if closed:
         closed.sort(key=lambda finding: finding.get("opened_us", 0))
-        lines += ["", f"Recovered from {health['closed_findings']}:"]
+        lines += ["", f"Earlier findings ({health['closed_findings']}):"]
         lines += [
             f"  {each['kind']}{_lasted(each)}: {each['summary']}"
             for each in closed[-_SHOWN_CLOSED:]
@@ -108,9 +108,11 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _lasted(finding: Mapping[str, Any]) -> str:
-    if not (seconds := round(finding.get("lasted_s") or 0)):
-        return ""
-    return f", which lasted {seconds} s" if seconds < 120 else f", which lasted {seconds // 60} min"
+    seconds = round(finding.get("lasted_s") or 0)
+    parts = [f"{seconds} s" if seconds < 120 else f"{seconds // 60} min"] * bool(seconds)
+    if reason := finding.get("evidence", {}).get("cut_short"):
+        parts.append(f"until {reason}")
+    return f", which lasted {', '.join(parts)}" if parts else ""
 
 
 def _details(finding: Mapping[str, Any]) -> Iterator[str]:

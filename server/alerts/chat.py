@@ -22,6 +22,7 @@ _MAX_DISCORD_URL_CHARS = 1200
 _MAX_DISCORD_CHARS = 1000
 _DISCORD_MARKUP = re.compile(r"[\\*_~`|<>#@:\[\]/-]|^[.+]")
 _DISCORD_COLORS = {"opened": 0xD1242F, "killed": 0xD1242F, "closed": 0x1A7F37}
+_DISCORD_GRAY = 0x6E7781
 _MAX_TEAMS_CHARS = 1500  # of a paragraph. Teams takes 28 KB, and JSON up to 6 bytes a character.
 
 
@@ -43,8 +44,16 @@ def _paragraphs(message: Document) -> list[str]:
         lasted = finding.get("lasted_s")  # a message that waits since an upgrade has none
         after = f" after {wording.duration(round(lasted) * 1e6)}" if lasted and lasted >= 1 else ""
         headline = f"🟢 {subject}: {kind} is over{after}.{status}"
+        if reason := _cut_short(message):
+            headline = f"⚪ {subject}: {kind} lasted until {reason}.{status}"
         paragraphs = [headline, f"It was: {finding['summary']}"]
     return [each for each in paragraphs if each]
+
+
+def _cut_short(message: Document) -> str | None:
+    """Why the finding closed, unless it recovered."""
+    reason: str | None = message["finding"].get("evidence", {}).get("cut_short")
+    return reason
 
 
 def for_slack(message: Document) -> Document:
@@ -73,9 +82,10 @@ def for_discord(message: Document) -> Document:
     if len(url := message["url"]) <= _MAX_DISCORD_URL_CHARS:
         content += f" [Open in rankwatch](<{url}>)"
     description = "\n\n".join(_discord_text(each, _MAX_DISCORD_CHARS) for each in paragraphs)
+    color = _DISCORD_GRAY if _cut_short(message) else _DISCORD_COLORS[message["event"]]
     return {
         "content": content,
-        "embeds": [{"description": description, "color": _DISCORD_COLORS[message["event"]]}],
+        "embeds": [{"description": description, "color": color}],
         "allowed_mentions": {"parse": []},
     }
 

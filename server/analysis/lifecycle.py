@@ -67,6 +67,7 @@ class FindingHistory:
                 current[id_] = finding
                 self._records[id_] = replace(self._records[id_], finding=finding)
             else:
+                finding = _with_reason_for_closing(finding, diagnosis)
                 finding = replace(finding, ended_us=finding.ended_us or self._last_seen_us(id_))
                 self._records[id_] = replace(self._records[id_], finding=finding, closed_us=now_us)
         self._open = dict(sorted(current.items(), key=lambda item: not item[1].halts))
@@ -162,6 +163,22 @@ def _is_carried(finding: Finding, others: list[Finding]) -> bool:
     return set(map(identity_of, entries)) >= set(map(identity_of, finding.evidence["hardware"]))
 
 
+def _is_silent_host(finding: Finding) -> bool:
+    """Such a finding has its own start, the last report, so it continues no other kind."""
+    return finding.kind == "silent" and bool(finding.evidence.get("hosts"))
+
+
+def _with_reason_for_closing(finding: Finding, diagnosis: Diagnosis) -> Finding:
+    """Marks a finding that closes although nobody saw it recover."""
+    if category_of(finding.kind) == "no_data":
+        return finding
+    if diagnosis.is_failing:
+        return replace(finding, evidence=finding.evidence | {"cut_short": "the job ended"})
+    if diagnosis.silent[finding.culprits + finding.waiting].any():
+        return replace(finding, evidence=finding.evidence | {"cut_short": "reports stopped"})
+    return finding
+
+
 def _is_wait(finding: Finding) -> bool:
     return category_of(finding.kind) in ("hang", "pause")
 
@@ -218,7 +235,7 @@ def _is_same_fault(old: Finding, new: Finding) -> bool:
             return is_same(old, new)
         if is_trend or (old.kind != "mismatch" and not old.culprits):
             return True
-    if is_trend:
+    if is_trend or _is_silent_host(old) or _is_silent_host(new):
         return False
     if new.kind == "mismatch" and (old.group, old.seq) == (new.group, new.seq):
         return True

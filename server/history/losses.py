@@ -49,9 +49,13 @@ def find_losses(
 def _hangs(records: Sequence[Record], end_us: int) -> Iterator[Loss]:
     for record in records:
         finding = record.finding
-        if not (finding.halts or (finding.evidence.get("has_halted") and not record.open)):
-            continue
         began_us, ended_us = record.began_us, record.ended_us or end_us
+        has_halted = finding.evidence.get("has_halted")
+        if halted := finding.evidence.get("halted"):  # silence costs only while ranks wait
+            began_us = max(began_us, halted["since_us"])
+            ended_us = ended_us if finding.halts else min(ended_us, halted["until_us"])
+        elif not (finding.halts or (has_halted and (finding.kind == "busy" or not record.open))):
+            continue
         if finding.began_us is None:  # schema 1 has only how long it had lasted when last seen
             stuck_us = round((finding.evidence.get("stuck_s") or 0) * 1e6)
             began_us = min(began_us, ended_us - stuck_us)

@@ -19,6 +19,7 @@ SUSPECT_FOR_US = 7 * DAY_US
 # For the whole cluster. It is well under 1%, since the test is made again after each fault.
 SIGNIFICANCE = 0.003
 _MIN_JOBS = 3
+_MIN_TEAMS = 2
 _MIN_TIMES_EXPECTED = 2
 _MAX_HARDWARE_REASONS = 3
 
@@ -61,6 +62,31 @@ def judge_hosts(
         _judge_hardware(host, now_us)
     for name, trials in _trials_by_host(_independent(faults)).items():
         _judge_frequency(hosts[name], trials, len(hosts), now_us)
+    return list(hosts.values())
+
+
+def judge_hosts_for_team(
+    summaries: Sequence[AttemptSummary], cleared_us: Mapping[str, int], now_us: int, team: str
+) -> list[HostHistory]:
+    """The team's hosts, judged by its own attempts, and those that several others find suspect.
+
+    A job can report anything, so no single team can keep another off a host.
+    """
+    by_team = defaultdict[str, list[AttemptSummary]](list)
+    for summary in summaries:
+        by_team[summary.team].append(summary)
+    hosts = {each.host: each for each in judge_hosts(by_team.pop(team, []), cleared_us, now_us)}
+    accused = defaultdict[str, list[HostHistory]](list)
+    for attempts in by_team.values():
+        for each in filter(lambda each: each.reasons, judge_hosts(attempts, cleared_us, now_us)):
+            accused[each.host].append(each)
+    for name, others in accused.items():
+        if len(others) >= _MIN_TEAMS:
+            host = hosts.setdefault(name, HostHistory(name, cleared_us.get(name)))
+            reasons = (reason for each in (host, *others) for reason in each.reasons)
+            host.reasons = list(dict.fromkeys(reasons))
+            agreed_until_us = sorted(each.suspect_until_us or 0 for each in others)[-_MIN_TEAMS]
+            host.suspect_until_us = max(host.suspect_until_us or 0, agreed_until_us)
     return list(hosts.values())
 
 

@@ -86,7 +86,7 @@ def test_the_report_names_the_culprit_and_cannot_drive_the_terminal(url, capsys)
         "  advice: Look at load.",
         f"  link: {url}/jobs/a%2Fhung?attempt=1&finding=2",
         "",
-        "Recovered from 1:",
+        "Earlier findings (1):",
         "  busy: Rank 0 was busy.",
     ]
 

@@ -10,7 +10,7 @@ from rankwatch.client.agent.collect.process import environment_of, monotonic_us
 from rankwatch.client.agent.collect.rank import LaunchedRank
 from rankwatch.client.agent.kill.evidence import EvidenceCollector
 from rankwatch.client.agent.kill.signals import kill_processes
-from rankwatch.protocol.kill_order import KillOrder
+from rankwatch.protocol.kill_order import ORDER_LIFETIME_US, KillOrder
 from rankwatch.protocol.metadata import HostKill
 from rankwatch.protocol.names import format_ranks
 from rankwatch.protocol.tables import Table
@@ -18,7 +18,7 @@ from rankwatch.protocol.vocabulary import Activity
 
 _POSITION = ["rank", "progress_us", "began_us", "step"]
 _WORKING = (Activity.COMPUTING, Activity.DOING_IO)
-_WAKING_US = 3_000_000  # time for the server to hear of a rank that has woken, and to answer
+_WAKING_US = 3_000_000  # the reports behind an order must cover so much of a woken rank's work
 
 
 @dataclass
@@ -58,7 +58,7 @@ class KillExecutor:
         if current.report is None or order.step == "prepare":
             return ""
         self._collect()
-        if order.step == "kill" and not self._is_still(current):
+        if order.step == "kill" and not self._is_still(current, order):
             return ""
         if monotonic_us() >= order.expires_us or not (killed := self._kill(current)):
             return ""
@@ -67,7 +67,7 @@ class KillExecutor:
         ranks = f"rank{'s' * (len(killed) > 1)} {format_ranks(killed, strides=False)}"
         return f"killed {ranks}, as --on-hang asks. {current.order.reason}"
 
-    def _is_still(self, current: _Preparation) -> bool:
+    def _is_still(self, current: _Preparation, order: KillOrder) -> bool:
         """Whether no rank has moved since the order first came, or has just begun to work."""
         before, now, now_us = current.heartbeats, self._stream.heartbeats, monotonic_us()
         if before[_POSITION].tolist() != now[_POSITION].tolist():
@@ -80,7 +80,9 @@ class KillExecutor:
             before["activity"][has_woken], current.woke_us = now["activity"][has_woken], now_us
         after_s = max(rank.identity.kill_after_s for rank in self._stream.ranks.values())
         still_us = now_us - int(now["progress_us"].max())
-        return still_us >= after_s * 1e6 and now_us - current.woke_us > _WAKING_US
+        # A large job's reports and verdicts are seconds apart, so the time here would not do.
+        reported_us = order.expires_us - ORDER_LIFETIME_US
+        return still_us >= after_s * 1e6 and reported_us - current.woke_us > _WAKING_US
 
     def _kill(self, current: _Preparation) -> list[int]:
         stream, known = self._stream, set(current.heartbeats["rank"].tolist())

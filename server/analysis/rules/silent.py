@@ -52,9 +52,21 @@ def find_silent_hosts(context: Context) -> list[Finding]:
         op=op,
         details=details,
     )
+    if culprits and (since_us := finding.began_us):
+        halted = {"since_us": since_us, "until_us": since_us + stuck_us}
+        finding = replace(finding, evidence=finding.evidence | {"halted": halted})
     if hosts:
         finding = replace(finding, began_us=int(snapshot.taken_us[exits.silent].min()))
     return [finding if culprits else replace(finding, halts=False, evidence=details)]
 
 
-RULE = Rule("silent", "no_data", find_silent_hosts, is_same=lambda old, new: True)
+def _keep_halt(old: Finding, new: Finding) -> Finding:
+    """Keeps the latest stretch in which ranks waited. A silent host may train before and after."""
+    if "halted" in new.evidence or "halted" not in old.evidence:
+        return new
+    return replace(new, evidence=new.evidence | {"halted": old.evidence["halted"]})
+
+
+RULE = Rule(
+    "silent", "no_data", find_silent_hosts, is_same=lambda old, new: True, carry_over=_keep_halt
+)

@@ -1,13 +1,17 @@
 """The hosts across jobs, and the time that jobs ran and lost."""
 
 from collections import Counter, defaultdict
-from dataclasses import replace
 from typing import Any
 
 from rankwatch.server.api import schemas
 from rankwatch.server.api.routes.parameters import MAX_TIME_US, Paging
 from rankwatch.server.history.summary import read_summaries
-from rankwatch.server.history.suspects import WINDOW_US, HostHistory, judge_hosts
+from rankwatch.server.history.suspects import (
+    WINDOW_US,
+    HostHistory,
+    judge_hosts,
+    judge_hosts_for_team,
+)
 from rankwatch.server.history.usage import RankHours, add_up_hours
 from rankwatch.server.store import Job, Reader
 from rankwatch.server.store.summaries import AttemptSummary, HostFault
@@ -16,7 +20,7 @@ _RECENT_FAULTS = 5
 
 
 class HostCatalog:
-    """The hosts that a team has used, and all suspects. `team` is None for every team."""
+    """The hosts that a team has used, and its suspects. `team` is None for every team."""
 
     def __init__(self, reader: Reader, team: str | None) -> None:
         now_us = reader.freshness.now_us
@@ -27,14 +31,12 @@ class HostCatalog:
         for summary in sorted(filter(self._is_own, summaries), key=lambda each: each.ended_us):
             self._attempts.update(summary.hosts)
             self._last_seen_us.update(dict.fromkeys(summary.hosts, summary.ended_us))
-        judged = judge_hosts(summaries, reader.summaries.cleared_us(), now_us)
-        self._hosts = {
-            each.host: replace(each, faults=[f for f in each.faults if self._is_own(f[1])])
-            if each.faults
-            else each
-            for each in judged
-            if each.reasons or each.host in self._attempts
-        }
+        cleared_us = reader.summaries.cleared_us()
+        if team is None:
+            judged = judge_hosts(summaries, cleared_us, now_us)
+        else:
+            judged = judge_hosts_for_team(summaries, cleared_us, now_us, team)
+        self._hosts = {each.host: each for each in judged}
 
     def __contains__(self, host: str) -> bool:
         return host in self._hosts

@@ -92,7 +92,7 @@ class RunReader:
         sample, work_before = sums if sums.before_us is not None else None, None
         for steps in _SAMPLED_STEPS:
             start_us = max(sums.start_us, sums.end_us - round(steps * sums.length_us / units))
-            if sample is None and not includes_warm_up:
+            if sample is None and not (self.job.imported and self._has_clocks_apart()):
                 sample = self._from_events(start_us, sums.end_us)
         if sample is not None and len(ranks):
             all_us, sites = sample.length_us * len(ranks), sum_by_site(sample, self._labels)

@@ -35,7 +35,8 @@ class SiteTimes(BaseModel):
     bytes: float = Field(description="The mean of a call.")
     compute_before_ms: float | None = Field(
         description="The ranks' own work between their previous call and this one. In a long run "
-        "it is from the latest steps. Null if their events are too many or have expired."
+        "it is from the latest steps. Null if their events are too many or have expired, or in "
+        "files whose clocks are far apart."
     )
     waiting_ms: float
     transfer_ms: float

@@ -98,3 +98,18 @@ def test_once_another_host_has_killed_ranks_that_moved_are_killed_too(scripted, 
         scripted.give("finish")
         assert job.wait() != 0
         assert wait_until(lambda: scripted.reports[-1].killed) == [0, 1]
+
+
+def test_a_rank_that_has_woken_outlives_every_order_from_earlier_reports(scripted, tmp_path):
+    with ScriptedJob(tmp_path, scripted.url, ASKING) as job:
+        job.do(1)
+        ranks = [job.rank(0), job.rank(1)]
+        ranks[1].send_signal(signal.SIGSTOP)
+        scripted.give("finish")  # until the agent has seen it stopped
+        scripted.prepare(2)
+        ranks[1].send_signal(signal.SIGCONT)
+        scripted.give("kill", 2)
+        time.sleep(4)  # as long as the server of a large job may take to hear of it
+        assert are_alive(ranks) == [True, True]
+        scripted.give("kill", 2)
+        wait_until(lambda: are_alive(ranks) == [False, False])

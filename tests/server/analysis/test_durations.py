@@ -120,3 +120,45 @@ def test_handles_that_are_dropped_at_the_end_keep_the_rate_at_which_they_were_ma
     scene.end([0], code=0)
     scene.wait(2)
     assert scene.finding.summary.endswith("without a wait, made at t.py:5 in f.")
+
+
+def stopped_straggler():
+    scene = Scene(2)
+    train(scene, 60, lambda _: meet(scene, {0: 0.05, 1: 0.1}))
+    scene.end(scene.ranks, signal=15)
+    return scene
+
+
+def killed_leak():
+    scene = Scene(1)
+    row = {"rank": 0, "site": scene.site("t.py:5 in f"), "count": 251, "rounds": 251}
+    scene.leaks = [row | {"kind": LeakKind.DROPPED_WORK, "first_us": us(1), "last_us": us(7)}]
+    scene.wait(6)
+    scene.end([0], signal=15)
+    return scene
+
+
+def unheard_pause():
+    scene, _ = stalled(17, Activity.COMPUTING)
+    scene.unheard = {2}
+    return scene
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "reason"),
+    [
+        (stopped_straggler, "straggler", "the job ended"),
+        (killed_leak, "leak", "the job ended"),
+        (unheard_pause, "busy", "reports stopped"),
+    ],
+)
+def test_a_finding_that_is_cut_short_has_not_recovered(make, kind, reason):
+    (record,) = (each for each in make().wait(15).records if not each.open)
+    finding = finding_document(record)
+    assert (finding["kind"], finding["evidence"]["cut_short"]) == (kind, reason)
+    job = {"job": "j", "status": "failed", "world_size": 3}
+    alert = for_slack(job | {"event": "closed", "url": "", "finding": finding})
+    assert f"{kind} lasted until {reason}." in alert["text"]
+    printed = format_health(job | {"findings": [finding], "closed_findings": 1})
+    assert f"until {reason}: " in printed
+    assert "recovered" not in printed.lower()

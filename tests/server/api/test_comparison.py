@@ -236,3 +236,12 @@ def test_a_wrong_base_is_named(api, params, status, words):
     run.report(SECOND_US)
     response = api.request("GET", job_path(run.name, "comparison"), **params)
     assert (response.status_code, words in response.json()["detail"]) == (status, True)
+
+
+@pytest.mark.parametrize("marks", [True, False])
+@pytest.mark.parametrize("steps", [1, 2, 4, 9])
+def test_short_runs_have_their_compute_by_site(api, steps, marks):
+    base, run = (ran(api, script(), steps=steps, marks=marks) for _ in range(2))
+    sites = {each["run"]["site"]: each["run"] for each in compared(base, run)["sites"]}
+    second, third = (sites[f"train.py:{line} in main"]["compute_before_ms"] for line in (11, 12))
+    assert second / third == pytest.approx(100 / 70, rel=0.02)

@@ -5,6 +5,8 @@ import pytest
 from rankwatch.protocol.metadata import HardwareEvent
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Record
+from rankwatch.server.api.queries.history import HostCatalog
+from rankwatch.server.api.routes.parameters import Paging
 from rankwatch.server.metrics import Counters
 from rankwatch.server.retention import RetentionPolicy, RetentionWorker
 from rankwatch.server.store.schema import summaries
@@ -232,3 +234,23 @@ def test_the_list_has_pages_and_a_search(api):
     assert (first["total"], first["suspects"], rest["next_cursor"]) == (8, 1, None)
     assert sorted(each["host"] for each in first["hosts"] + rest["hosts"]) == NODES
     assert [each["host"] for each in api.get("/api/v1/hosts", search="E-3")["hosts"]] == ["node-3"]
+
+
+def test_one_team_alone_cannot_make_a_host_suspect_for_another(api):
+    def seen_by(team):
+        with api.store.reading() as reader:
+            found = HostCatalog(reader, team).page(True, "", Paging(None, 100)).hosts
+        return {each.host: each.faults for each in found}
+
+    plant(api.store, "sound", team="c", status="finished")
+    for index, name in enumerate(PROGRAMS):
+        plant(api.store, name, stall(8 + index % 4), team="a")
+    plant(api.store, "train", hardware_death("node-1"), team="a")
+    assert seen_by("a") == seen_by(None) == {"node-1": 1, "node-2": 6}
+    assert seen_by("c") == {}
+    assert suspects(api) == []  # this caller has no team
+    plant(api.store, "train", hardware_death("node-1"), stall(9), team="b")
+    assert seen_by("b") == {"node-1": 1}
+    assert seen_by("c") == seen_by("new") == {"node-1": 0}
+    api.request("POST", "/api/v1/hosts/node-1/clear")
+    assert seen_by("c") == {}

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from rankwatch.protocol.vocabulary import Op
+from rankwatch.protocol.vocabulary import Activity, Op
 from rankwatch.server.analysis.findings import Record
 from rankwatch.server.history.losses import find_losses
 from rankwatch.server.store import Store
+from tests.server.analysis.scene import Scene, us
 from tests.server.history.planted import HOUR_US, ago_us, death, finding, plant
 from tests.server.store import test_schema
 from tests.support.batches import event, heartbeat
@@ -197,3 +198,49 @@ def test_a_straggler_that_changes_its_pace_costs_what_it_made_the_others_wait(ap
         api.monitor.tick(run.origin_us + second * 10**6)
     lost_s = run.get("usage")["by_kind"]["straggler"] * 3600 / 4
     assert lost_s == pytest.approx(120 * 0.1 + 120 * 0.3, rel=0.1)
+
+
+def lost_s(scene, last_report_s):
+    lost = {}
+    for each in find_losses(scene.verdict.records, us(0), us(last_report_s), None):
+        lost[each.kind] = lost.get(each.kind, 0) + (each.end_us - each.start_us) / 1e6
+    return lost
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "unheard", "expected"),
+    [
+        (Activity.ASLEEP, Activity.ASLEEP, {0, 1, 2}, {"stall": 70}),
+        (Activity.ASLEEP, Activity.ASLEEP, {2}, {"stall": 100}),
+        (Activity.ASLEEP, Activity.COMPUTING, {2}, {"stall": 80, "silent": 20}),
+        (Activity.ASLEEP, Activity.COMPUTING, {0}, {"stall": 100}),
+        (Activity.COMPUTING, Activity.COMPUTING, {2}, {"silent": 30}),
+    ],
+)
+def test_silence_is_not_charged_with_the_wait_before_it(first, then, unheard, expected):
+    scene = Scene(3)
+    scene.enter([0, 1])
+    for activity, seconds in ((first, 60), (then, 10)):
+        scene.heartbeats[2]["activity"] = activity
+        scene.wait(seconds)
+    scene.unheard, silent_s = unheard, scene.now
+    scene.wait(30)
+    assert lost_s(scene, silent_s if len(unheard) == 3 else scene.now) == expected
+
+
+def test_a_silent_host_costs_only_the_time_in_which_others_wait_for_it():
+    scene = Scene(2)
+    scene.wait(1)
+    scene.unheard = {1}
+    scene.wait(100)
+    calls = scene.enter([0])
+    scene.wait(20)
+    assert lost_s(scene, scene.now) == {"silent": 20}
+    scene.finish(calls)
+    scene.wait(100)
+    assert lost_s(scene, scene.now) == {"silent": 20}
+    scene.enter([1])
+    scene.unheard = set()
+    scene.finish(scene.enter([0]))
+    scene.wait(2)
+    assert lost_s(scene, scene.now) == {"silent": 20}
