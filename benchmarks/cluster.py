@@ -89,6 +89,7 @@ class Report:
     metadata: list[Metadata]
     blocks: list[tuple[int, bytes]]  # in a large job, each is followed by its summary
     events: int
+    is_hurried: bool
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,9 @@ class Cluster:
             Origin(job, uuid.uuid4().hex[:16], f"node-{host:04}", ranks, launch)
             for host in range(self.hosts)
         ]
-        self._summaries = [StreamSummaries() for _ in range(self.hosts)]
+        self._summaries = [
+            StreamSummaries(ranks > Limits().summarize_above_ranks) for _ in range(self.hosts)
+        ]
         self._groups: dict[range, Group] = {}
         self._calls = [self._calls_of(host) for host in range(self.hosts)]
         self._lanes = [self._lanes_of(host) for host in range(self.hosts)]
@@ -162,18 +165,21 @@ class Cluster:
         """In the order in which they are due, with the hosts spread evenly. Each reports as often
         as a server with the default settings asks, but at most once a second."""
         longest_s = max(1, int(self._period_s(is_moving=True)))
-        steps = longest_s + 2
-        times = np.zeros((self.ranks, steps * EVENTS_A_STEP, 4), np.int32)  # within their steps
+        steps, hosts = longest_s + 2, hosts or range(self.hosts)
+        times = np.zeros(
+            (len(hosts), PER_HOST, steps * EVENTS_A_STEP, 4), np.int32
+        )  # within their steps
         due, sent = [0] * self.hosts, [0] * self.hosts  # each host's next second and slot
         for second in range(seconds):
             if second * EVENTS_A_STEP <= self._stall:
-                times[:, :-EVENTS_A_STEP] = times[:, EVENTS_A_STEP:]
-                times[:, -EVENTS_A_STEP:] = self._times_in_a_step()
+                times[:, :, :-EVENTS_A_STEP] = times[:, :, EVENTS_A_STEP:]
+                by_host = self._times_in_a_step().reshape(self.hosts, PER_HOST, EVENTS_A_STEP, 4)
+                times[:, :, -EVENTS_A_STEP:] = by_host[hosts]
                 window = (second + 1 - steps) * EVENTS_A_STEP
                 starts_us = self.time_us(STEP_US * np.arange(second + 1 - steps, second + 1))
-            for host in sorted(hosts or range(self.hosts), key=lambda h: h * _SCATTER % self.hosts):
+            for host in sorted(hosts, key=lambda h: h * _SCATTER % self.hosts):
                 if due[host] == second:
-                    own = times[host * PER_HOST : (host + 1) * PER_HOST]
+                    own = times[hosts.index(host)]
                     own = (own + starts_us.repeat(EVENTS_A_STEP)[:, None]) * (own != 0)
                     report = self._report(host, second, sent[host], own, window)
                     period_s = max(1, int(self._period_s(is_moving=report.events > 0)))
@@ -199,11 +205,11 @@ class Cluster:
         state = self._state(host, end, times[:, end - window - 1 : end - window + 1], taken_us)
         metadata = [] if second else self._introductions(host)
         batch = Batch(self._origins[host], Clock(taken_us, 0, 0), state, metadata, blocks)
-        summaries = self._summaries[host]
-        blocks = summaries.add_to(batch).blocks
-        summaries.is_wanted = self.ranks > Limits().summarize_above_ranks  # as the answer says
+        batch = self._summaries[host].add_to(batch)
         due_us, count = self.time_us(second * STEP_US + phase_us), max(end - first, 0) * PER_HOST
-        return Report(batch.origin, due_us, taken_us, state, metadata, blocks, count)
+        return Report(
+            batch.origin, due_us, taken_us, state, metadata, batch.blocks, count, batch.is_hurried
+        )
 
     def _times_in_a_step(self) -> Column:
         """By rank and slot: when it was enqueued, started, waited for and finished."""
@@ -223,7 +229,9 @@ class Cluster:
             last = np.broadcast_to(members.max(axis=axis, keepdims=True), members.shape)
             finished[:, _IN_LANE[lane]] = last.reshape(self.ranks, -1)
         finished += _SLOT_US * 0.25 + np.minimum(noise[2] * 15, 150)
-        times = np.stack([enqueued, started, started, finished], axis=2).astype(np.int64)
+        times = np.stack(
+            [enqueued, started, started, finished], axis=2, dtype=np.int32, casting="unsafe"
+        )
         times += _SLOT_START_US[:, None] * self._slowdown + 1  # 0 would mean "not yet"
         times[:, ~_IN_LANE[WORLD], 2] = 0  # only there does a thread wait, for the loss
         return times

@@ -24,7 +24,7 @@ from rankwatch.protocol.batch import Batch, Clock, encode_batch, join_batch, spl
 from rankwatch.protocol.endpoint import DEFAULT_SERVER, INGEST_PATH
 
 _PATIENCE_S = 30.0  # after the last batch was due
-_RETRY_S = 0.5
+_RETRY_S = 1.0  # as the server asks
 
 
 @dataclass(slots=True)
@@ -38,14 +38,25 @@ class Packet:
     heading: dict[str, msgspec.Raw]
     state: bytes
     blocks: list[tuple[int, bytes]]
+    is_hurried: bool
 
     @classmethod
     def of(cls, report: Report) -> "Packet":
         batch = Batch(report.origin, Clock(0, 0, 0), report.state, report.metadata, report.blocks)
-        text, state, blocks = split_batch(encode_batch(batch))
+        text, state, blocks = split_batch(
+            encode_batch(replace(batch, is_hurried=report.is_hurried))
+        )
         heading = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         times_us = (report.due_us, report.taken_us)
-        return cls(report.origin.stream, *times_us, report.events, heading, state, blocks)
+        return cls(
+            report.origin.stream,
+            *times_us,
+            report.events,
+            heading,
+            state,
+            blocks,
+            report.is_hurried,
+        )
 
     def followed_by(self, later: "Packet") -> "Packet":
         """Only a host's first packet has metadata, so the earlier heading serves both."""
@@ -109,7 +120,7 @@ async def _be_host(server: str, queue: asyncio.Queue[Packet | None], sent: Sent)
             packet = await queue.get()
         elif status == 503:
             sent.retries += 1
-            await asyncio.sleep(_RETRY_S * random.uniform(1, 2))
+            await asyncio.sleep(_RETRY_S * random.uniform(1, 1.5))
         else:
             raise RuntimeError(f"the server answered {status}: {answer.decode()}")
     if writer is not None:
@@ -120,7 +131,7 @@ def _encode(packet: Packet, sent: Sent) -> bytes:
     sent_us = max(BOOT_US + round((time.monotonic() - sent.began_s) * 1e6), packet.taken_us)
     clock = Clock(packet.taken_us, sent_us, time.time_ns() // 1000)
     heading = msgspec.json.encode(packet.heading | {"clock": clock})
-    return join_batch(heading, packet.state, packet.blocks)
+    return join_batch(heading, packet.state, packet.blocks, is_hurried=packet.is_hurried)
 
 
 async def _read_answer(reader: asyncio.StreamReader) -> tuple[int, bytes]:

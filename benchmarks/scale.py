@@ -45,7 +45,7 @@ from rankwatch.server.store import Store
 from rankwatch.server.store.schema import blocks
 
 BASELINE_BLOCKS = 128
-HEALTH_PERIOD_S = 0.2
+HEALTH_PERIOD_S = 0.5
 VIEW_PERIOD_S = 1.5
 VIEWS = ("timeline", "timeline", "hosts")  # in turn, much as an open dashboard asks for them
 TOKEN = secrets.token_hex(16)
@@ -194,10 +194,10 @@ def measure(plan: Plan, location: str, workers: int) -> dict[str, object]:
         reader = multiprocessing.Process(target=read, args=arguments, daemon=True)
         reader.start()
         theirs.close()
-        sent, marks = Sent(), []
+        sent, marks = Sent(time.monotonic() + plan.launch_s), []
         for at_s in (WARM_UP_S, plan.seconds, plan.seconds + 1 + GRACE_S):
             mark = threading.Timer(
-                at_s * plan.slowdown, lambda: marks.append(counters(url, server))
+                plan.launch_s + at_s * plan.slowdown, lambda: marks.append(counters(url, server))
             )
             mark.start()
         uvloop.run(send(url, plan.packets, sent))

@@ -6,14 +6,19 @@ import os
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from cluster import DATA, PER_HOST, SEND, STEP_US, TENSOR, Cluster, WrongCall
+import msgspec
+from cluster import BOOT_US, DATA, PER_HOST, SEND, STEP_US, TENSOR, Cluster, WrongCall
 from load import Packet
 
+from rankwatch.protocol.batch import encode_state, join_states
+
 HANG_AFTER_S = 10
-WARM_UP_S = 10  # all hosts connect and introduce themselves; the rate is taken after that
+WARM_UP_S = 10  # the rate is taken after that
 LATE_S = 20
 _LATE_FROM_S = 12
 _AFTER_STALL_S = HANG_AFTER_S + 6
+_LAUNCHED_RANKS_A_SECOND = 4096
+_CONNECTING = encode_state(join_states([]))
 _made: Cluster  # for the processes that make its packets
 
 
@@ -28,6 +33,10 @@ class Plan:
     packets: list[Packet]
     mismatches_us: dict[WrongCall, int]  # from when each is counted
     late_ranks: tuple[int, ...]
+
+    @property
+    def launch_s(self) -> float:
+        return _launch_s(self.large.ranks)
 
     @classmethod
     def of(cls, ranks: int, seconds: int, slowdown: int) -> "Plan":
@@ -64,8 +73,25 @@ class Plan:
                 else each
                 for each in packets
             ]
+        packets = _launched_over(packets, _launch_s(ranks))
         packets.sort(key=attrgetter("due_us", "taken_us"))
         return cls(seconds, slowdown, large, small, packets, mismatches_us, late_ranks)
+
+
+def _launch_s(ranks: int) -> float:
+    return ranks / _LAUNCHED_RANKS_A_SECOND
+
+
+def _launched_over(packets: list[Packet], launch_s: float) -> list[Packet]:
+    """Hosts introduce their ranks and connections before the first step, as they connect."""
+    firsts = [each for each in packets if bytes(each.heading["facts"]) != b"{}"]
+    introductions = []
+    for index, each in enumerate(firsts):
+        due_us = BOOT_US - round(launch_s * 1e6 * (1 - index / len(firsts)))
+        early = {"due_us": due_us, "taken_us": due_us, "state": _CONNECTING, "blocks": []}
+        introductions.append(replace(each, events=0, **early))
+        each.heading = each.heading | {"facts": msgspec.Raw(b"{}")}
+    return introductions + packets
 
 
 def _packets_of(cluster: Cluster, seconds: int) -> list[Packet]:

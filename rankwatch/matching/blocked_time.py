@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwatch.matching.arrays import NEVER, least_by, run_starts
+from rankwatch.matching.arrays import NEVER, least_by, lookup, run_starts
 from rankwatch.matching.buffer import Chunk, Matches
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.tables import Column, Table
@@ -122,9 +122,17 @@ class BlockedTime:
     """Counts each moment of a rank once. Where calls overlap, as DDP's buckets do, the time goes
     to the one that began first."""
 
-    def __init__(self, world_size: int) -> None:
-        # By rank: when its latest counted call began, and until when its time is counted.
-        self._began_us, self._until_us = np.full((2, world_size), -NEVER)
+    def __init__(self) -> None:
+        # For each rank seen: when its latest counted call began, and until when it is counted.
+        self._ranks, self._began_us, self._until_us = np.zeros((3, 0), np.int64)
+
+    def _rows_of(self, ranks: Column) -> Column:
+        if len(new := ranks[lookup(self._ranks, ranks) < 0]):
+            at = np.searchsorted(self._ranks, new)
+            self._ranks = np.insert(self._ranks, at, new)
+            self._began_us = np.insert(self._began_us, at, -NEVER)
+            self._until_us = np.insert(self._until_us, at, -NEVER)
+        return lookup(self._ranks, ranks)
 
     def measure(self, events: Events, wanted: Column) -> Blocked:
         """Measures the events in a mask."""
@@ -137,7 +145,7 @@ class BlockedTime:
         rows, rank, since_us = rows.take(order), rank.take(order), since_us.take(order)
         end_us = events["finished_us"].take(rows)
         firsts = run_starts(rank)
-        counts, ranks = np.diff(firsts, append=len(rows)), rank.take(firsts)
+        counts, ranks = np.diff(firsts, append=len(rows)), self._rows_of(rank.take(firsts))
         # With the ranks laid end to end, one running maximum serves them all.
         covered_us = np.maximum.accumulate(_by_rank(rank, end_us - origin_us))
         covered_us &= (1 << TIME_BITS) - 1

@@ -25,6 +25,7 @@ TRANSFER = np.dtype([(name, "<i8") for name in ("key", "members", "transfer_us",
 class Settled(NamedTuple):
     suspects: Events  # the calls of the matches that differ, or that were given up on
     transfers: Table
+    has_differences: bool
 
 
 def settle(held: Sequence[Unsettled], expired: int) -> Settled:
@@ -67,9 +68,11 @@ def _compare_and_time(slices: list[Calls], matches: Layout, is_due: Column) -> S
         transfers.append(_transfers_of(calls.take(np.flatnonzero(came_last)), matches))
         _add_transfers(calls, transfer_us)
     is_suspect = is_due & (differs | ~is_whole | _are_unbalanced(slices, size))
-    find_late(slices, (longest_us - shortest_us >= NOTICEABLE_US) & (longest_us < UNTIMED_US))
+    find_late(
+        slices, (longest_us - shortest_us >= NOTICEABLE_US) & (longest_us < UNTIMED_US), differs
+    )
     suspects = [each.where(is_suspect).events(matches.seq) for each in slices if is_suspect.any()]
-    return Settled(Events.join(suspects), concatenate(transfers, TRANSFER))
+    return Settled(Events.join(suspects), concatenate(transfers, TRANSFER), bool(differs.any()))
 
 
 def _transfers_of(calls: Calls, matches: Layout) -> Table:
@@ -84,11 +87,9 @@ def _add_transfers(calls: Calls, shortest_us: Column) -> None:
     """The member that came last did not wait, so its time is the transfer."""
     duration_us, of = calls.timings["duration_us"], calls.of
     shortest_us *= duration_us < UNTIMED_US
-    blocked_us = calls.timings["blocked"].astype(np.float32)
-    blocked_us *= duration_us
     low = int(calls.series.min())
     series, own = calls.series - low, slice(low, int(calls.series.max()) + 1)
-    of.transfer_us[own] += np.bincount(series, np.minimum(blocked_us, shortest_us))
+    of.transfer_us[own] += np.bincount(series, np.minimum(calls.blocked_us, shortest_us))
     of.moving_us[own] += np.bincount(series, shortest_us)
 
 

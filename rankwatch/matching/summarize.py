@@ -42,9 +42,9 @@ _LONGEST_MS = 60_000  # fits a float of 16 bits
 class Summarizer:
     """Is shown a host's blocks in order, since a call may overlap those of the block before."""
 
-    def __init__(self, world_size: int) -> None:
-        self._all_calls = BlockedTime(world_size)
-        self._timed_calls = BlockedTime(world_size)
+    def __init__(self) -> None:
+        self._all_calls = BlockedTime()
+        self._timed_calls = BlockedTime()
         self._latest = np.zeros(0, EVENT)  # each rank's last call on each link
 
     def summarize(self, events: Events, member_counts: Callable[[Table], Column]) -> BlockSummary:

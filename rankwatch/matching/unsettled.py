@@ -14,6 +14,8 @@ from rankwatch.protocol.summary import LATE, RUN, UNTIMED_US, BlockSummary
 from rankwatch.protocol.tables import Column, Table, concatenate
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT
 
+# NumPy converts floats of 16 bits more slowly than it looks them up.
+_FLOAT_OF_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 _SLICE_CALLS = 1 << 17  # so that the work stays in the processor's cache
 
 
@@ -95,7 +97,21 @@ class Calls:
         return self.of.summary.calls[name].take(self.of.call).take(self.series)
 
     def time_us(self, name: str) -> Column:
-        return (self.timings[name].astype(np.float32) * 1000).astype(np.int64)
+        return (self._number(name) * 1000).astype(np.int64)
+
+    def _number(self, name: str) -> Column:
+        return _FLOAT_OF_HALF.take(self.timings[name].view("<u2"))
+
+    @property
+    def blocked_us(self) -> Column:
+        blocked_us = self._number("blocked")
+        blocked_us *= self.timings["duration_us"].astype(np.float32)
+        return blocked_us
+
+    @property
+    def is_ahead(self) -> Column:
+        """Whether the host made the call while its device was still in the one before."""
+        return self.timings["period_ms"].view("<i2") < 0
 
     @property
     def finished_us(self) -> Column:

@@ -62,6 +62,7 @@ class Batch:
     metadata: list[Metadata] = field(default_factory=list)
     blocks: list[tuple[int, bytes]] = field(default_factory=list)  # numbered within the stream
     behind: bool = False  # more metadata or blocks are waiting
+    is_hurried: bool = False  # for a server that is short of time, and not of bytes
 
 
 def join_states(states: Sequence[HostState]) -> HostState:
@@ -79,10 +80,10 @@ def is_newer(taken_us: int, known_us: int) -> bool:
     return not 0 <= known_us - taken_us <= _LONGEST_OVERTAKING_US
 
 
-def encode_state(state: HostState) -> bytes:
+def encode_state(state: HostState, *, is_hurried: bool = False) -> bytes:
     tables = (state.heartbeats, state.lanes, state.open, state.leaks)
     counts = _STATE_COUNTS.pack(*map(len, tables))
-    return deflate(counts + b"".join(table.tobytes() for table in tables))
+    return deflate(counts + b"".join(table.tobytes() for table in tables), is_hurried=is_hurried)
 
 
 def decode_state(data: bytes) -> HostState:
@@ -110,12 +111,15 @@ def encode_batch(batch: Batch) -> bytes:
         "facts": metadata,
     }
     heading = json.dumps(document, separators=(",", ":")).encode()
-    return join_batch(heading, encode_state(batch.state), batch.blocks)
+    state = encode_state(batch.state, is_hurried=batch.is_hurried)
+    return join_batch(heading, state, batch.blocks, is_hurried=batch.is_hurried)
 
 
-def join_batch(heading_json: bytes, state: bytes, blocks: list[tuple[int, bytes]]) -> bytes:
+def join_batch(
+    heading_json: bytes, state: bytes, blocks: list[tuple[int, bytes]], *, is_hurried: bool = False
+) -> bytes:
     """The inverse of `split_batch`."""
-    heading = deflate(heading_json)
+    heading = deflate(heading_json, is_hurried=is_hurried)
     parts = [_PREFIX.pack(MAGIC, VERSION, len(heading), len(state)), heading, state]
     for number, block in blocks:
         parts += [_BLOCK_PREFIX.pack(number, len(block)), block]

@@ -18,6 +18,8 @@ _DELTAS = slice(1, 5)  # rank, step, seq and enqueued_us
 _ENQUEUED = 4
 _LATER_TIMES = slice(5, 8)
 _ORIGINS_BYTES = 32  # the first event's value in each of the columns of differences
+_STORED = b"\x78\x01\x01"  # begins a zlib stream that is one stored block
+_MAX_STORED_BYTES = 5120
 _UNSIGNED = (np.uint8, np.uint8, np.uint16, np.uint32, np.uint32, *[np.uint64] * 4)  # by width
 
 
@@ -29,8 +31,11 @@ class TooLargeError(FormatError):
     """Input past a stated limit."""
 
 
-def deflate(plain: bytes) -> bytes:
-    """A zlib stream. zlib's usual 256 KB of tables take longer to set up than a few KB to pack."""
+def deflate(plain: bytes, *, is_hurried: bool = False) -> bytes:
+    """A zlib stream. If its reader is hurried, a short one is stored, and not compressed."""
+    if is_hurried and len(plain) <= _MAX_STORED_BYTES:
+        return _stored(plain)
+    # zlib's usual 256 KB of tables take longer to set up than a few KB to pack.
     window_bits = max(9, min(zlib.MAX_WBITS, len(plain).bit_length()))
     stream = zlib.compressobj(1, zlib.DEFLATED, window_bits, memLevel=window_bits - 7)
     return stream.compress(plain) + stream.flush()
@@ -38,6 +43,12 @@ def deflate(plain: bytes) -> bytes:
 
 def inflate(data: bytes, limit_bytes: int, what: str) -> bytes:
     """Decompress a whole zlib stream, without ever holding more than the limit."""
+    # zlib gives up the GIL on each call, and a busy server takes far longer to get it back.
+    if (
+        data.startswith(_STORED)
+        and _stored(plain := data[7:-4][: min(limit_bytes, 0xFFFF)]) == data
+    ):
+        return plain
     stream = zlib.decompressobj()
     try:
         plain = stream.decompress(data, limit_bytes + 1)
@@ -48,6 +59,12 @@ def inflate(data: bytes, limit_bytes: int, what: str) -> bytes:
     if not stream.eof or stream.unused_data:
         raise FormatError(f"{what} is cut short or has bytes after its end")
     return plain
+
+
+def _stored(plain: bytes) -> bytes:
+    size = len(plain) & 0xFFFF
+    checksum = zlib.adler32(plain).to_bytes(4, "big")
+    return b"".join([_STORED, struct.pack("<HH", size, size ^ 0xFFFF), plain, checksum])
 
 
 def encode_block(events: Table) -> bytes:

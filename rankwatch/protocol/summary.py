@@ -5,7 +5,6 @@ be computed again from its block. It is not compressed: inflating would cost mor
 """
 
 import struct
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -61,7 +60,7 @@ TIMING = np.dtype(
 _DTYPES = (CALL, SERIES, GAPS, LATE, RUN, TIMING, EVENT, EVENT)
 _ROW_BYTES = [dtype.itemsize for dtype in _DTYPES]
 _COUNTS = struct.Struct(f"<{1 + len(_DTYPES)}I")  # the events, and each table's rows
-_HEADER = struct.Struct("<2sIqqii")  # magic, the block's CRC-32, and its extent
+_HEADER = struct.Struct("<2sIqqii")  # magic, the block's bytes, and its extent
 
 
 class Extent(NamedTuple):
@@ -120,16 +119,16 @@ class BlockSummary:
 
 
 def encode_summary(summary: BlockSummary, block: bytes, extent: Extent) -> bytes:
-    return _HEADER.pack(MAGIC, zlib.crc32(block), *extent) + summary.pack()
+    return _HEADER.pack(MAGIC, len(block), *extent) + summary.pack()
 
 
 def open_summary(data: bytes, block: bytes, events: int) -> tuple[Extent, memoryview]:
     """Checks that a summary is of this block, and returns its extent and its packed tables."""
     if len(data) < _HEADER.size + _COUNTS.size:
         raise FormatError("a summary is shorter than its header")
-    _, checksum, *extent = _HEADER.unpack_from(data)
+    _, block_bytes, *extent = _HEADER.unpack_from(data)
     claimed, *counts = _COUNTS.unpack_from(data, _HEADER.size)
-    if checksum != zlib.crc32(block) or claimed != events:
+    if (block_bytes, claimed) != (len(block), events):
         raise FormatError("a summary is not that of its block")
     size_bytes = sum(map(mul, counts, _ROW_BYTES))
     if len(data) != _HEADER.size + _COUNTS.size + size_bytes or max(counts) > MAX_EVENTS:

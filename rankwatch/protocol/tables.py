@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Table = NDArray[np.void]
 Column = NDArray[Any]
+_LONG_TABLE_ROWS = 1024
 
 # What a call asks for. Training repeats a few calls, so a block stores each of them once.
 CALL_FIELDS = [
@@ -91,7 +92,13 @@ LEAK_TIMES = ("first_us", "last_us")
 
 def concatenate(tables: Sequence[Table], dtype: np.dtype[np.void]) -> Table:
     """One writable table. Joining bytes skips NumPy's slow comparison of structured types."""
-    return np.frombuffer(bytearray().join(table.tobytes() for table in tables), dtype)
+    parts = (each.tobytes() if len(each) < _LONG_TABLE_ROWS else _bytes_of(each) for each in tables)
+    return np.frombuffer(bytearray().join(parts), dtype)
+
+
+def _bytes_of(table: Table) -> memoryview:
+    """With no copy, which pays only for a long table."""
+    return np.ascontiguousarray(table).view(np.uint8).data
 
 
 def shift_times(table: Table, columns: Sequence[str], offset_us: int | Column) -> Table:

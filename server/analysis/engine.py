@@ -34,6 +34,12 @@ class Diagnosis:
     ended_pauses: Sequence[Pause] = ()  # since the last diagnosis; `PauseHistory` finds them
 
     @property
+    def may_be_in_trouble(self) -> bool:
+        """Whether a finding that halts the job is there, or may soon be."""
+        context = self.context
+        return context.has_root_cause or context.is_undecided or context.has_long_wait
+
+    @property
     def was_stopped(self) -> bool:
         """Whether the job has ended badly, and no finding says why: it was stopped from outside."""
         return self.quiet_status == "failed" and not any(each.halts for each in self.findings)

@@ -27,7 +27,8 @@ from rankwatch.server.monitor.outage import OutageDetector
 from rankwatch.server.monitor.report_period import report_period_s
 from rankwatch.server.store import ConflictError, Store, UnavailableError, WriteResult
 
-_MAX_QUEUED_BYTES = 8 * MAX_BATCH_BYTES  # of the bodies that are being read or are waiting
+# Of the bodies that are being read or are waiting. It holds two from each of 4,096 hosts.
+_MAX_QUEUED_BYTES = 24 * MAX_BATCH_BYTES
 _LONGEST_BODY_S = 30.0
 _FIRST_BYTES_S = 0.2
 _TOO_LARGE = f"a batch is larger than {MAX_BATCH_BYTES} bytes"

@@ -20,7 +20,7 @@ from rankwatch.server.store import Store, UnavailableError, ValidBatch, WriteRes
 from rankwatch.server.store.segments.placement import UploadedObject
 
 _LONE_BATCHES_A_WAIT = 32
-_GATHER_S = 0.1  # under load, from one transaction's start to the next
+_GATHER_S = 0.15  # under load, from one transaction's start to the next
 _UPKEEP_S = 1.0
 _MAX_GROUP_BATCHES = 512
 _MAX_GROUP_BYTES = 24 << 20  # expanded

@@ -22,7 +22,7 @@ _REPLAYED_EVENTS = 500_000
 _EARLIER_PAUSES = 64  # so many findings of earlier attempts teach where the job pauses
 _CHECKPOINT_US = 10_000_000
 _REST_US_A_RANK = 60  # between two verdicts on a job that reports
-_LONG_REST_US = 700_000  # from here on, it grows only as much as a verdict's cost demands
+_LONG_REST_US = 900_000  # from here on, it grows only as much as a verdict's cost demands
 _LEAST_REST_US_A_RANK = 14
 _LONGEST_IDLE_REST_US = 10_000_000
 _IDLE_RESTS = 20  # a job without news rests for this fraction of the time that it has had none
@@ -105,7 +105,8 @@ class JobMonitor:
         self._owes_verdict = (
             self._feed.position < self._position and now_us - self._read_us < _LONGEST_FEED_US
         )
-        if self._owes_verdict:
+        is_calm = self._feed.position >= self._position and self._job_state.can_skip_verdict(now_us)
+        if self._owes_verdict or is_calm:
             self._feed.save_rollups(now_us)
             return False
         if job.imported:

@@ -10,7 +10,7 @@ from rankwatch.matching.arrays import NEVER
 from rankwatch.matching.groups import Groups
 from rankwatch.matching.summarize import Summarizer
 from rankwatch.protocol.blocks import FormatError
-from rankwatch.protocol.summary import BlockSummary, join_packed
+from rankwatch.protocol.summary import BlockSummary, join_packed, join_summaries
 from rankwatch.protocol.validation import check_events
 from rankwatch.server.analysis import JobState
 from rankwatch.server.analysis.matching.summary_matcher import Progress
@@ -20,6 +20,8 @@ from rankwatch.server.monitor.feed import Feed
 from rankwatch.server.store import Job
 
 _ROUND_S = 0.3  # a backlog must not hold up this job's verdict, or other jobs'
+_ROUND_BYTES = 128 << 20
+_JOINED_BYTES = 20 << 20
 _SLACK_US = 600_000  # beyond the hosts' period, for a call's peers
 _LONGEST_PERIOD_US = 15_000_000
 _MAX_QUEUED_BYTES = 256 << 20  # the analysis then waits for the rollups
@@ -46,23 +48,17 @@ class SummaryFeed(Feed):
         if (target, now_us) == self._advanced and self.position >= target:
             return
         self._advanced = target, now_us
-        began_s, deadline_s = time.thread_time(), time.monotonic() + _ROUND_S
+        began_s = time.thread_time()
         # What the rollups have counted is read again only to be compared.
         is_replay = self.position < self._counted_position
         until = min(target, self._counted_position) if is_replay else target
-        while self.position < until:
-            for position, summary in self._next_summaries(until):
-                self.position = position
-                if summary is not None:
-                    self._state.observe_summary(summary, self.position, now_us)
-                    self._is_waiting = True
-            if time.monotonic() > deadline_s or self.is_blocked:
-                break
+        self._read(until, now_us)
         if is_replay:
             self._settle(NEVER, is_replay=True)
-        else:  # while it is behind, a call's peers may be among what is still to be read
+        else:
             period_us = max(self._asked_period_us, min(self.report_period_us, _LONGEST_PERIOD_US))
-            self._settle(now_us - period_us - _SLACK_US if self.position >= target else -NEVER)
+            # While it is behind, a call's peers may be among what is still to be read.
+            self._settle(now_us - (period_us + _SLACK_US) * (1 if self.position >= target else 2))
         self._counters.matching_cpu_s += time.thread_time() - began_s
 
     def skip_to(self, position: int) -> None:
@@ -83,6 +79,22 @@ class SummaryFeed(Feed):
 
     def is_caught_up(self, target: int) -> bool:
         return self._settled_position >= target
+
+    def _read(self, until: int, now_us: int) -> None:
+        """Few large summaries take fewer calls of NumPy, each of which waits for the GIL."""
+        deadline_s, room_bytes = time.monotonic() + _ROUND_S, _ROUND_BYTES
+        while self.position < until and room_bytes > 0:
+            parts, size_bytes, is_over = [], 0, False
+            while self.position < until and size_bytes < _JOINED_BYTES and not is_over:
+                for position, summary in self._next_summaries(until):
+                    self.position = position
+                    parts += [summary] if summary else []
+                    size_bytes += summary.size_bytes if summary else 0
+                is_over = time.monotonic() > deadline_s or self.is_blocked
+            if parts:
+                self._state.observe_summary(join_summaries(parts), self.position, now_us)
+                self._is_waiting = True
+            room_bytes = 0 if is_over else room_bytes - size_bytes
 
     def _settle(self, expired_us: int, *, is_replay: bool = False) -> None:
         if self._is_waiting:
@@ -142,5 +154,5 @@ class SummaryFeed(Feed):
             return until, None
         if not len(events):
             return until, None
-        summarizer = Summarizer(self._job.world_size)
+        summarizer = Summarizer()
         return until, summarizer.summarize(events, lambda calls: np.zeros(len(calls), np.int64))

@@ -14,8 +14,8 @@ from rankwatch.server.rollups.totals import CALL_TOTAL, RANK_TOTAL, UNTIMED, Tot
 
 
 class UntimedCounter:
-    def __init__(self, world_size: int) -> None:
-        self._blocked_time = BlockedTime(world_size)
+    def __init__(self) -> None:
+        self._blocked_time = BlockedTime()
 
     def count(
         self, events: Events, timed: Column, timed_us: Column

@@ -5,6 +5,7 @@ Each row has all columns, in the table's order, and no two have the same primary
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,13 +13,14 @@ import sqlalchemy as sa
 from rankwatch.server.store.database import driver_cursor
 
 Rows = Sequence[tuple[Any, ...]]
+_ROWS_A_STATEMENT = (64, 8, 1)  # few sizes, so that their statements stay prepared
 
 
 def insert_rows(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
     if not rows:
         return
     if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql(_insert(table, None), list(rows))
+        _insert_on_sqlite(connection, table, rows)
         return
     statement = f"COPY {table.name} ({_names(table)}) FROM STDIN (FORMAT BINARY)"
     with driver_cursor(connection) as cursor, cursor.copy(statement) as copy:
@@ -42,7 +44,7 @@ def upsert_rows(
     if not rows:
         return
     if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql(_insert(table, None) + _replace(table, replace_if), list(rows))
+        _insert_on_sqlite(connection, table, rows, _replace(table, replace_if))
         return
     insert = _insert(table, connection.dialect)
     columns = tuple(map(list, zip(*rows, strict=True)))
@@ -51,11 +53,23 @@ def upsert_rows(
     )
 
 
+def _insert_on_sqlite(
+    connection: sa.Connection, table: sa.Table, rows: Rows, ending: str = ""
+) -> None:
+    """The driver gives up the GIL for each statement that it runs, so one takes many rows."""
+    into = f"INSERT INTO {table.name} ({_names(table)}) VALUES "
+    row, start = f"({', '.join('?' * len(table.c))})", 0
+    for size in _ROWS_A_STATEMENT:
+        end = len(rows) - (len(rows) - start) % size
+        values = [tuple(chain(*rows[at : at + size])) for at in range(start, end, size)]
+        if values:
+            connection.exec_driver_sql(into + ", ".join([row] * size) + ending, values)
+        start = end
+
+
 @cache
-def _insert(table: sa.Table, postgresql: sa.Dialect | None) -> str:
+def _insert(table: sa.Table, postgresql: sa.Dialect) -> str:
     into = f"INSERT INTO {table.name} ({_names(table)})"
-    if postgresql is None:
-        return f"{into} VALUES ({', '.join('?' * len(table.c))})"
     arrays = (
         f"{'%s' if column.nullable else '%b'}::{name}[]"  # only nulls have no binary form
         for column, name in zip(table.c, _types(table, postgresql), strict=True)

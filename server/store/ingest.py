@@ -69,8 +69,9 @@ class StreamRow:
 STREAM_COLUMNS = [streams.c[each.name] for each in fields(StreamRow) if each.name != "state"]
 _values_of = attrgetter(*streams.c.keys())
 _STREAM_NAMES = ", ".join(f"streams.{each.name}" for each in STREAM_COLUMNS)
-_READ_STREAMS = (
-    f"SELECT {_STREAM_NAMES} FROM json_each(?) AS wanted CROSS JOIN streams "
+_READ_STREAMS = (  # as one row, since the driver gives up the GIL for each
+    f"SELECT json_group_array(json_array({_STREAM_NAMES})) "
+    "FROM json_each(?) AS wanted CROSS JOIN streams "
     "WHERE job_id = json_extract(value, '$[0]') AND stream = json_extract(value, '$[1]')"
 )
 _LOCK_STREAMS = (
@@ -91,8 +92,8 @@ def lock_streams(connection: sa.Connection, wanted: Mapping[int, Iterable[str]])
         return []
     if connection.dialect.name == "sqlite":
         found = connection.exec_driver_sql(_READ_STREAMS, (msgspec.json.encode(keys).decode(),))
-    else:
-        found = connection.exec_driver_sql(_LOCK_STREAMS, tuple(map(list, zip(*keys, strict=True))))
+        return list(starmap(StreamRow, msgspec.json.decode(found.scalar_one())))
+    found = connection.exec_driver_sql(_LOCK_STREAMS, tuple(map(list, zip(*keys, strict=True))))
     return list(starmap(StreamRow, found.all()))
 
 

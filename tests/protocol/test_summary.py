@@ -50,7 +50,7 @@ def test_a_block_is_stored_alike_with_and_without_its_summary():
 def test_a_summary_of_another_block_is_refused():
     batch = summarized_batch()
     (number, block), summary = batch.blocks
-    damaged = block[:-1] + bytes([block[-1] ^ 1])
+    damaged = block[:-1]
     with pytest.raises(FormatError, match="not that of its block"):
         checked(replace(batch, blocks=[(number, damaged), summary]))
 

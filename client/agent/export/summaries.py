@@ -23,7 +23,7 @@ class StreamSummaries:
     is_wanted: bool = False
     _sizes: dict[int, int] = field(default_factory=dict)  # by group
     _renumbered: set[int] = field(default_factory=set)  # groups whose peers are not global ranks
-    _summarizer: Summarizer | None = None
+    _summarizer: Summarizer = field(default_factory=Summarizer)
     _posted: dict[int, bytes] = field(default_factory=dict)  # by block, in case it is sent again
 
     def add_to(self, batch: Batch) -> Batch:
@@ -31,19 +31,18 @@ class StreamSummaries:
             self._observe(entry)
         if not self.is_wanted or 2 * len(batch.blocks) > MAX_BATCH_BLOCKS:
             return batch
-        summarizer = self._summarizer = self._summarizer or Summarizer(batch.origin.world_size)
         parts, size_bytes, posted = [], 0, {}
         for number, block in batch.blocks:
             if (data := self._posted.get(number)) is None:
                 events = decode_blocks([block])
-                summary = summarizer.summarize(events, self._member_counts)
+                summary = self._summarizer.summarize(events, self._member_counts)
                 data = encode_summary(summary, block, *extents_of(events, [0]))
             posted[number] = data
             parts += [(number, block), (number, data)]
             if (size_bytes := size_bytes + len(data)) > _MAX_SUMMARY_BYTES:
                 return batch
         self._posted = posted
-        return replace(batch, blocks=parts)
+        return replace(batch, blocks=parts, is_hurried=True)
 
     def _observe(self, entry: Metadata) -> None:
         if isinstance(entry, Group):

@@ -35,12 +35,14 @@ _MAX_PENDING_CALLS = 1 << 22
 
 
 class Differences:
-    def __init__(self, world_size: int) -> None:
+    def __init__(self, world_size: int, is_summarized: bool = False) -> None:
+        """Of a summarized job it gets only the calls that differ, or that a late host holds up."""
         self.uncompared = 0  # operations that were given up on before every member had reported
         self.diverged: dict[int, Table] = {}  # each group's first collective from differing lines
         self._matcher = Matcher()
         self._max_calls = min(
-            max(_MIN_PENDING_CALLS, _PENDING_CALLS_A_RANK * world_size), _MAX_PENDING_CALLS
+            max(_MIN_PENDING_CALLS, _PENDING_CALLS_A_RANK * world_size),
+            _MAX_PENDING_CALLS // (4 if is_summarized else 1),
         )
         self._conflicts: dict[tuple[int, bytes, bool], Table] = {}
         # By group, and whether it is the last: its first and last all_to_all with wrong splits.

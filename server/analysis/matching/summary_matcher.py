@@ -13,7 +13,8 @@ from rankwatch.protocol.columns import Events
 from rankwatch.protocol.summary import BlockSummary, join_summaries
 from rankwatch.protocol.tables import Table
 
-_MAX_HELD_BYTES = 1 << 30
+_HELD_BYTES_A_RANK = 12_000  # about ten seconds of a hundred events
+_LEAST_HELD_BYTES = 64 << 20
 
 
 class _Held(NamedTuple):
@@ -24,6 +25,7 @@ class _Held(NamedTuple):
 
 class Progress(NamedTuple):
     suspects: Events  # the calls of the matches that differ, or that were given up on
+    has_differences: bool
     transfers: Table
     finished: BlockSummary | None  # the summaries whose sums are now final, as one
     position: int  # of the last of those
@@ -31,7 +33,8 @@ class Progress(NamedTuple):
 
 
 class SummaryMatcher:
-    def __init__(self) -> None:
+    def __init__(self, world_size: int) -> None:
+        self._max_bytes = max(_LEAST_HELD_BYTES, _HELD_BYTES_A_RANK * world_size)
         self._held: deque[_Held] = deque()
 
     @property
@@ -58,8 +61,8 @@ class SummaryMatcher:
         held = [each.unsettled for each in self._held]
         sizes = np.array([each.summary.size_bytes for each in reversed(held)])
         expired = sum(each.added_us < expired_us for each in self._held)
-        expired = max(expired, int((sizes.cumsum() > _MAX_HELD_BYTES).sum()))
-        suspects, transfers = settle(held, expired)
+        expired = max(expired, int((sizes.cumsum() > self._max_bytes).sum()))
+        suspects, transfers, has_differences = settle(held, expired)
         found = [suspects]
         for each in held:
             if len(each.summary.suspects):
@@ -71,4 +74,6 @@ class SummaryMatcher:
             unsettled, position, _ = self._held.popleft()
             done.append(unsettled.rest())
         finished = join_summaries(done) if done else None
-        return Progress(Events.join(found), transfers, finished, position, not self.is_empty)
+        return Progress(
+            Events.join(found), has_differences, transfers, finished, position, not self.is_empty
+        )

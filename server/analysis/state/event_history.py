@@ -18,15 +18,15 @@ from rankwatch.server.analysis.state.work import RecentWork
 
 
 class EventHistory:
-    def __init__(self, world_size: int, sites: CallStacks) -> None:
-        self.differences = Differences(world_size)
+    def __init__(self, world_size: int, sites: CallStacks, is_summarized: bool) -> None:
+        self.differences = Differences(world_size, is_summarized)
         self.swaps = Swaps(sites)
         self.member_totals = MemberTotals()
         self.work = RecentWork(world_size)
         self.pace = Pace()
         self.rhythm = Rhythm()
         self._lateness = Lateness()
-        self._blocked_time = BlockedTime(world_size)
+        self._blocked_time = BlockedTime()
 
     def compare(self, events: Events, groups: Groups) -> Matches:
         """Looks only for calls that differ. Returns the matches that are now complete."""

@@ -50,6 +50,8 @@ MAX_GROUPS = 1 << 16
 MAX_MEMBERS = 1 << 23  # summed over its groups
 MAX_SITES = 1 << 18
 MAX_LOSSES = 1 << 18
+_CALM_US_A_RANK = 80
+_ALERT_US = 2_000_000  # so that what a first verdict left undecided is decided at once
 _RANKS_A_TREND_SECOND = 8192  # trends change slowly and cost much, so a huge job's are kept a while
 
 
@@ -82,12 +84,15 @@ class JobState:
         """`history` has this attempt's stored findings, and `earlier` those of earlier attempts."""
         self._world_size = world_size
         self._limits = limits
+        self._is_summarized = world_size > limits.summarize_above_ranks
         self._history = FindingHistory(history)
         self._kill_planner = KillPlanner(self._history)
         self._pause_history = PauseHistory([*earlier, *history])
         self._own_hang_after_s = 0.0
         self._trends: list[Finding] | None = None
         self._trends_us = 0
+        self._has_news = False
+        self._alert_us = self._verdict_us = 0
         self._trend_period_us = world_size // _RANKS_A_TREND_SECOND * 1_000_000
         self._watching_since_us = self._judged_us = watching_since_us
         self._reports: dict[str, _Report] = {}
@@ -111,8 +116,8 @@ class JobState:
         self._losses: dict[str, Loss] = {}
         self._ignored_groups = self._ignored_sites = 0
         self._new_events: list[Events] = []
-        self._events = EventHistory(world_size, self._sites)
-        self._summaries = SummaryMatcher()
+        self._events = EventHistory(world_size, self._sites, self._is_summarized)
+        self._summaries = SummaryMatcher(world_size)
 
     def observe_host(
         self, stream: str, host: str, state: HostState, taken_us: int, offset_us: int, behind: bool
@@ -127,6 +132,7 @@ class JobState:
     def observe_metadata(self, metadata: Iterable[Metadata], offset_us: int = 0) -> None:
         """Takes metadata. It keeps its host's times, so a better estimate of that clock applies."""
         for entry in metadata:
+            self._has_news = True
             if isinstance(entry, Group):
                 if self._group_metadata.get(entry.id) != entry:
                     self._observe_group(entry)
@@ -206,7 +212,8 @@ class JobState:
         progress = self._summaries.settle(expired_us)
         if len(progress.suspects):
             suspects = self._communicators.translate_events(progress.suspects)
-            self._events.compare(suspects, self._groups)
+            complete = self._events.compare(suspects, self._groups)
+            self._has_news |= progress.has_differences or len(complete) > 0
         if progress.finished is not None:
             self._events.add_sums(progress.finished)
         return progress
@@ -230,6 +237,13 @@ class JobState:
             self.resume(now_us)
         self._judged_us = now_us
 
+    def can_skip_verdict(self, now_us: int) -> bool:
+        """A huge job's verdict is costly. While nothing hints at trouble, it gets fewer."""
+        if self._has_news or now_us - self._alert_us < _ALERT_US:
+            return False
+        longest_us = min(self._world_size * _CALM_US_A_RANK, self._limits.hang_after_us // 4)
+        return self._is_summarized and 0 <= now_us - self._verdict_us < longest_us
+
     def judge(self, now_us: int, *, events_are_missing: bool = False) -> Verdict:
         self.rest(now_us)
         snapshot = self.snapshot()
@@ -241,7 +255,9 @@ class JobState:
         if has_ended or not 0 <= now_us - self._trends_us < self._trend_period_us:
             self._trends, self._trends_us = None, now_us
         diagnosis = analyze(snapshot, now_us, self._limits, self._trends)
-        self._trends = diagnosis.trends
+        self._trends, self._verdict_us = diagnosis.trends, now_us
+        if self._has_news or snapshot.behind or diagnosis.may_be_in_trouble:
+            self._has_news, self._alert_us = False, now_us
         if not diagnosis.is_failing:  # a dying rank's last moves are no recovery
             ended = self._pause_history.end_pauses(diagnosis.progress_us)
             diagnosis = replace(diagnosis, ended_pauses=ended)

@@ -141,7 +141,7 @@ class TimelineReader:
         start_us, end_us = self._lived_window()
         bin_us = -(-(end_us - start_us) // _BINS_FROM_EVENTS)
         grid = Grid(self._wanted, start_us, bin_us, -(-(end_us - start_us) // bin_us))
-        rows, blocked_us, _ = BlockedTime(self._job.world_size).measure(events, is_timed(events))
+        rows, blocked_us, _ = BlockedTime().measure(events, is_timed(events))
         rows, blocked_us = rows[shown[rows]], blocked_us[shown[rows]]
         ends_us = events["finished_us"][rows]
         met_us = ends_us - np.minimum(

@@ -98,7 +98,7 @@ class WindowReader:
         groups, host = read_layout(self._reader, job)
         window = _Window(start_us, end_us, job.world_size)
         transfer_times = TransferTimes(self._reader, job, groups, self.rollups)
-        rows, blocked_us, _ = BlockedTime(job.world_size).measure(events, is_timed(events))
+        rows, blocked_us, _ = BlockedTime().measure(events, is_timed(events))
         inside = window.touches(events["finished_us"][rows], blocked_us)
         rows, blocked_us = rows[inside], blocked_us[inside]
         moving_us = transfer_times.find(events, rows, blocks)[0]
@@ -189,9 +189,7 @@ class _Window:
     def add_untimed_and_own_work(self, events: Events) -> None:
         """It follows `add_timed`, whose time it takes off that of all operations."""
         untimed, ranks = is_untimed(events), self._ranks
-        rows, blocked_us, gap_us = BlockedTime(len(ranks)).measure(
-            events, is_timed(events) | untimed
-        )
+        rows, blocked_us, gap_us = BlockedTime().measure(events, is_timed(events) | untimed)
         events, untimed = events.take(rows), untimed.take(rows)
         held_us = self._inside_us(events["finished_us"], blocked_us)
         work_us = self._inside_us(events["finished_us"] - blocked_us, gap_us)

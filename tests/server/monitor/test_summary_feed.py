@@ -170,7 +170,7 @@ def test_after_a_restart_each_operation_is_counted_once(api, way):
 )
 def test_one_wrong_call_is_named(api, monkeypatch, wrong, culprits, is_late):
     """The late host's peers make more calls than may wait for it."""
-    monkeypatch.setattr(differences, "_MAX_PENDING_CALLS", 1000)
+    monkeypatch.setattr(differences, "_MAX_PENDING_CALLS", 4000)
     rows, run = training(120), SummarizedRun(api, "memory")
     (row,) = (row for row in rows if row.items() >= (wrong | {"seq": 12}).items())
     row["dtype"] = Dtype.INT32
