@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwatch.matching.arrays import MIXERS, NEVER
+from rankwatch.matching.arrays import MIXERS, NEVER, greatest_by, lookup
 from rankwatch.matching.late_timings import find_late
 from rankwatch.matching.lateness import NOTICEABLE_US
 from rankwatch.matching.runs import Layout, Runs, coverage, cut, lay_out
@@ -20,6 +20,7 @@ from rankwatch.protocol.tables import Column, Table, concatenate
 
 # The transfer time of a collective, by its key, with about when it ended.
 TRANSFER = np.dtype([(name, "<i8") for name in ("key", "members", "transfer_us", "at_us")])
+_MAX_GIVEN_UP_LINKS = 1 << 20
 
 
 class Settled(NamedTuple):
@@ -28,13 +29,38 @@ class Settled(NamedTuple):
     has_differences: bool
 
 
-def settle(held: Sequence[Unsettled], expired: int) -> Settled:
+class GivenUp:
+    """For each link, the last match that was settled without all its members.
+
+    A call that comes for that one or an earlier one has no peers to wait for.
+    """
+
+    def __init__(self) -> None:
+        self._links, self._seq = np.zeros((2, 0), np.int64)
+
+    def add(self, link: Column, seq: Column) -> None:
+        kept = slice(None if len(self._links) < _MAX_GIVEN_UP_LINKS else 0)
+        self._links, index = np.unique(np.append(self._links[kept], link), return_inverse=True)
+        self._seq = greatest_by(index, np.append(self._seq[kept], seq), len(self._links))
+
+    def count_in(self, runs: Runs) -> Column:
+        """How many of each run's first calls are that late."""
+        last = np.append(self._seq, 0).take(lookup(self._links, runs.link))
+        count: Column = (last + 1 - runs.seq).clip(0, runs.calls)
+        return count
+
+
+def settle(held: Sequence[Unsettled], expired: int, given_up: GivenUp) -> Settled:
     """Settles the matches that are complete, and all that have a call in the first `expired`."""
     runs = Runs(*map(np.concatenate, zip(*(each.runs for each in held), strict=True)))
     source = np.arange(len(held)).repeat([len(each.runs.seq) for each in held])
     matches, first = lay_out(runs)
     is_due = matches.found >= np.where(matches.members > 0, matches.members, NEVER)
-    is_due |= coverage(first[source < expired], runs.calls[source < expired], len(is_due)) > 0
+    overdue = np.where(source < expired, runs.calls, given_up.count_in(runs))
+    if len(rows := np.flatnonzero(overdue)):
+        is_forced = (coverage(first[rows], overdue[rows], len(is_due)) > 0) & ~is_due
+        given_up.add(matches.link[is_forced], matches.seq[is_forced])
+        is_due |= is_forced
     run, pieces, first = cut(runs, first, is_due)
     source, is_taken = source.take(run), is_due.take(first)
     calls = []

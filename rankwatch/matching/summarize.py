@@ -17,7 +17,7 @@ from rankwatch.matching.blocked_time import (
 )
 from rankwatch.matching.buffer import can_match, link_keys
 from rankwatch.matching.lateness import collection_before_us, is_ahead, own_time_us
-from rankwatch.matching.settle import settle
+from rankwatch.matching.settle import GivenUp, settle
 from rankwatch.matching.unsettled import Unsettled
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.summary import (
@@ -77,7 +77,7 @@ class Summarizer:
             followed=events.compress(is_followed | (events["rank"] == FOLLOWED_RANK)).table(),
         )
         unsettled = Unsettled(summary, summary.calls, member_counts(summary.calls))
-        summary.suspects = settle([unsettled], expired=0).suspects.table()
+        summary.suspects = settle([unsettled], 0, GivenUp()).suspects.table()
         return unsettled.rest()
 
     def _measure(self, events: Events, series: Column) -> tuple[Column, Table]:

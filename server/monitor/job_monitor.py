@@ -127,7 +127,8 @@ class JobMonitor:
         if self._feed.position < self._position:
             return False
         size = self._job.world_size
-        rest_us = max(min(size * _REST_US_A_RANK, _LONG_REST_US), size * _LEAST_REST_US_A_RANK)
+        long_us = _LONG_REST_US // (2 if self._job_state.is_alert(now_us) else 1)
+        rest_us = max(min(size * _REST_US_A_RANK, long_us), size * _LEAST_REST_US_A_RANK)
         if not has_news:
             idle_us = now_us - max(self._news_us, self._since_us)
             rest_us = max(rest_us, min(idle_us // _IDLE_RESTS, _LONGEST_IDLE_REST_US))

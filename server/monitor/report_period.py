@@ -10,5 +10,5 @@ def report_period_s(world_size: int, hang_after_s: float, *, is_moving: bool) ->
     """A host that has finished nothing reports sooner, so that a hang is not named any later."""
     for ranks, least_hang_after_s, period_s in _PERIODS_S:
         if world_size >= ranks and hang_after_s >= least_hang_after_s:
-            return period_s if is_moving else max(1.0, period_s // 2)
+            return period_s if is_moving else min(max(1.0, period_s - 1), 2.0)
     return _SHORTEST_PERIOD_S

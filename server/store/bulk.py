@@ -1,19 +1,42 @@
-"""Writes many rows with one statement, past SQLAlchemy's slow handling of each value.
+"""Reads and writes many rows at once, past the drivers' slow handling of each.
 
-Each row has all columns, in the table's order, and no two have the same primary key.
+A row to write has all columns, in the table's order, and no two have the same primary key.
 """
 
+import sqlite3
 from collections.abc import Sequence
 from functools import cache
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from rankwatch.server.store.database import driver_cursor
 
 Rows = Sequence[tuple[Any, ...]]
+_JOINS_BYTES_SINCE = (3, 40)  # an older SQLite may cut joined bytes at the first zero
 _ROWS_A_STATEMENT = (64, 8, 1)  # few sizes, so that their statements stay prepared
+
+
+def read_rows(connection: sa.Connection, query: sa.Select[Any], blob: str = "") -> Rows:
+    """The rows of a query of texts and integers. Its last column may be the bytes named `blob`.
+
+    SQLite's driver gives up the GIL for each row, and in a busy server waits a millisecond to get
+    it back. So there, all rows come as one.
+    """
+    if connection.dialect.name != "sqlite" or sqlite3.sqlite_version_info < _JOINS_BYTES_SINCE:
+        return [tuple(row) for row in connection.execute(query)]
+    found = query.subquery().c
+    values = (sa.func.length(each) if each.name == blob else each for each in found)
+    joined = sa.cast(sa.func.group_concat(found[blob], ""), sa.LargeBinary) if blob else sa.null()
+    as_one = sa.select(sa.func.json_group_array(sa.func.json_array(*values)), joined)
+    text, data = connection.execute(as_one).one()
+    rows = msgspec.json.decode(text, type=list[tuple[Any, ...]])
+    if not blob:
+        return rows
+    ends = accumulate(row[-1] for row in rows)
+    return [(*row[:-1], data[end - row[-1] : end]) for row, end in zip(rows, ends, strict=True)]
 
 
 def insert_rows(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:

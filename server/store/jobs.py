@@ -8,6 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from rankwatch.server.analysis.findings import Finding, Record, Status
+from rankwatch.server.store.bulk import read_rows
 from rankwatch.server.store.earlier_attempts import TEARDOWN_US, Outcome, count_earlier_failures
 from rankwatch.server.store.job_list import matches, urgency_of
 from rankwatch.server.store.rows import Job
@@ -150,7 +151,7 @@ class JobReader:
         query = sa.select(metadata.c.body).where(
             metadata.c.job_id == job_id, metadata.c.kind == "process"
         )
-        processes = map(_PROCESS_HOOK.decode, self._connection.scalars(query).all())
+        processes = (_PROCESS_HOOK.decode(body) for (body,) in read_rows(self._connection, query))
         return Counter(each.hook for each in processes if each.joined)
 
     def top_findings(self, job_ids: Sequence[int]) -> dict[int, Finding]:

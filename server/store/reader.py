@@ -22,6 +22,7 @@ from rankwatch.server.analysis.findings import Record
 from rankwatch.server.analysis.state.communicators import Communicators
 from rankwatch.server.incidents import LOST_EVENTS, Incident, Reason
 from rankwatch.server.store.block_index import PAGE_BLOCKS, BlockIndex
+from rankwatch.server.store.bulk import read_rows
 from rankwatch.server.store.jobs import Freshness, JobReader, is_named
 from rankwatch.server.store.range_summaries import RangeSummary, read_summaries
 from rankwatch.server.store.rollups import RollupReader
@@ -81,8 +82,8 @@ class Reader:
 
     def streams(self, job_id: int, after: int = 0) -> list[Stream]:
         query = _STREAMS.where(streams.c.job_id == job_id, streams.c.position > after)
-        rows = self._connection.execute(query.order_by(streams.c.stream)).all()
-        return [Stream(*row) for row in rows]
+        rows = sorted(read_rows(self._connection, query, "state"))
+        return [Stream(*row[:4], bool(row[4]), row[5]) for row in rows]
 
     def dropped(self, job_id: int) -> dict[str, int]:
         """Lost events by reason, without the reasons that lost none."""
@@ -176,10 +177,10 @@ class Reader:
     def _jobs(self, query: sa.Executable) -> list[Job]:
         return [Job.from_row(row) for row in self._connection.execute(query)]
 
-    def _metadata(self, query: sa.Executable) -> list[StoredMetadata[Any]]:
+    def _metadata(self, query: sa.Select[Any]) -> list[StoredMetadata[Any]]:
         return [
             StoredMetadata(_METADATA_DECODERS[kind].decode(body), stream, offset_us)
-            for kind, body, stream, offset_us in self._connection.execute(query)
+            for kind, body, stream, offset_us in read_rows(self._connection, query)
         ]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rankwatch.matching.buffer import link_keys, member_counts
 from rankwatch.matching.groups import Groups
-from rankwatch.matching.settle import settle
+from rankwatch.matching.settle import GivenUp, settle
 from rankwatch.matching.unsettled import Unsettled
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.summary import BlockSummary, join_summaries
@@ -35,6 +35,7 @@ class Progress(NamedTuple):
 class SummaryMatcher:
     def __init__(self, world_size: int) -> None:
         self._max_bytes = max(_LEAST_HELD_BYTES, _HELD_BYTES_A_RANK * world_size)
+        self._given_up = GivenUp()
         self._held: deque[_Held] = deque()
 
     @property
@@ -62,7 +63,7 @@ class SummaryMatcher:
         sizes = np.array([each.summary.size_bytes for each in reversed(held)])
         expired = sum(each.added_us < expired_us for each in self._held)
         expired = max(expired, int((sizes.cumsum() > self._max_bytes).sum()))
-        suspects, transfers, has_differences = settle(held, expired)
+        suspects, transfers, has_differences = settle(held, expired, self._given_up)
         found = [suspects]
         for each in held:
             if len(each.summary.suspects):

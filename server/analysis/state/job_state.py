@@ -237,9 +237,12 @@ class JobState:
             self.resume(now_us)
         self._judged_us = now_us
 
+    def is_alert(self, now_us: int) -> bool:
+        return self._has_news or now_us - self._alert_us < _ALERT_US
+
     def can_skip_verdict(self, now_us: int) -> bool:
         """A huge job's verdict is costly. While nothing hints at trouble, it gets fewer."""
-        if self._has_news or now_us - self._alert_us < _ALERT_US:
+        if self.is_alert(now_us):
             return False
         longest_us = min(self._world_size * _CALM_US_A_RANK, self._limits.hang_after_us // 4)
         return self._is_summarized and 0 <= now_us - self._verdict_us < longest_us

@@ -179,7 +179,7 @@ def test_one_wrong_call_is_named(api, monkeypatch, wrong, culprits, is_late):
     run.run_until((22 if is_late else 2) * SECOND_US, rows)
     assert run.named("mismatch") == []
     run.late_hosts = set()
-    run.run_until(run.now_us + 4 * SECOND_US, rows)
+    run.run_until(run.now_us + (REPORT_US if is_late else 2 * SECOND_US), rows)
     assert run.named("mismatch") == [culprits]
     assert "not compared" not in run.get("health")["note"]
 
