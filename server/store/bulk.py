@@ -33,7 +33,7 @@ def read_rows(connection: sa.Connection, query: sa.Select[Any], blob: str = "") 
     as_one = sa.select(sa.func.json_group_array(sa.func.json_array(*values)), joined)
     text, data = connection.execute(as_one).one()
     rows = msgspec.json.decode(text, type=list[tuple[Any, ...]])
-    if not blob:
+    if data is None:
         return rows
     ends = accumulate(row[-1] for row in rows)
     return [(*row[:-1], data[end - row[-1] : end]) for row, end in zip(rows, ends, strict=True)]

@@ -83,7 +83,10 @@ class Reader:
     def streams(self, job_id: int, after: int = 0) -> list[Stream]:
         query = _STREAMS.where(streams.c.job_id == job_id, streams.c.position > after)
         rows = sorted(read_rows(self._connection, query, "state"))
-        return [Stream(*row[:4], bool(row[4]), row[5]) for row in rows]
+        return [
+            Stream(name, host, taken_us, offset_us, bool(behind), state)
+            for name, host, taken_us, offset_us, behind, state in rows
+        ]
 
     def dropped(self, job_id: int) -> dict[str, int]:
         """Lost events by reason, without the reasons that lost none."""
