@@ -1,6 +1,6 @@
 """What the host's side costs: the agent, a recording, a process that joins no job, and an exit.
 
-    python benchmarks/agent.py [--seconds 20] [steady] [gpus] [flood] [record] [start] [exit]
+    python benchmarks/agent.py [--seconds 20] [steady gpus summaries flood record start exit]
 
 The ranks are real processes that write real rings through the recorder, with no framework. With
 `gpus` each also names a GPU of the rig's NVML model. The agent's figures include its NVML process.
@@ -176,7 +176,7 @@ def measure_exit() -> None:
 
 
 def main() -> None:
-    parts = ("steady", "gpus", "flood", "record", "start", "exit")
+    parts = ("steady", "gpus", "summaries", "flood", "record", "start", "exit")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--seconds", type=float, default=20)
@@ -197,6 +197,11 @@ def main() -> None:
                     settings = modelled_gpus(Path(folder, "nvml")) if label == "gpus" else {}
                     settings["RANKWATCH_SERVER"] = server.url
                     measure_agent(label, rate, args.seconds, settings)
+        if "summaries" in chosen:
+            from tests.support.server import ServerProcess
+
+            with ServerProcess(Path(folder), "--summarize-above", "1") as asking:
+                measure_agent("summaries", 100, args.seconds, {"RANKWATCH_SERVER": asking.url})
         if "record" in chosen:
             events = measure_agent("record", 100, args.seconds, {"RANKWATCH_RECORD": folder})
             size = sum(path.stat().st_size for path in Path(folder).glob("*.rankwatch")) / events

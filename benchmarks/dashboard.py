@@ -8,7 +8,6 @@ by a Chromium with an empty cache. Exits with 1 if a median misses the target.
 """
 
 import argparse
-import shutil
 import statistics
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from contextlib import closing
 from pathlib import Path
 
 from history import build
-from playwright.sync_api import Browser, sync_playwright
+from page_timing import PARTS, chromium, load_page
 
 from rankwatch.server.analysis import Verdict
 from rankwatch.server.store import Store
@@ -28,28 +27,6 @@ from tests.support.server import ServerProcess
 
 TARGET_MS = 1000
 REPEATS = 5
-PARTS = {"verdict": "[data-answer=Culprit]", "grid": ".pin", "timeline": ".plot .trace"}
-# A task that is queued from an animation frame runs once that frame has been painted.
-STOPWATCH = """parts => {
-    window.shownMs = {};
-    (function look() {
-        for (const [name, selector] of Object.entries(parts)) {
-            if (!document.querySelector(selector)) continue;
-            setTimeout(() => (shownMs[name] ??= performance.now()));
-        }
-        requestAnimationFrame(look);
-    })();
-}"""
-
-
-def load_page(browser: Browser, url: str) -> dict[str, float]:
-    """Milliseconds from the start of the navigation to each part's first paint."""
-    with browser.new_context(viewport={"width": 1440, "height": 820}) as context:
-        context.add_init_script(f"({STOPWATCH})({PARTS})")
-        page = context.new_page()
-        page.goto(url, wait_until="commit")
-        page.wait_for_function(f"() => Object.keys(shownMs).length === {len(PARTS)}")
-        return page.evaluate("shownMs")
 
 
 def copy_verdict(store: Store, source: str, target: str) -> None:
@@ -60,8 +37,7 @@ def copy_verdict(store: Store, source: str, target: str) -> None:
 
 def time_pages(server: ServerProcess, jobs: dict[str, str]) -> bool:
     met = True
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with chromium() as browser:
         for title, job in jobs.items():
             loads = [load_page(browser, f"{server.url}/jobs/{job}") for _ in range(REPEATS)]
             print(f"{title}: median and slowest of {REPEATS}")

@@ -1,13 +1,14 @@
 """What a server needs to hold a large job, with its analysis, rollups and readers.
 
     python benchmarks/scale.py [--ranks 32768] [--seconds 40] [--json] [--db POSTGRESQL_URL]
-                               [--workers N] [--slowdown N]
+                               [--workers N] [--slowdown N] [--page]
 
 The job's batches are made beforehand, so that making them does not take the server's cores. While
 it runs, some of its ranks make a wrong call, a host reports 20 s late, a small job stalls and a
 reader polls. Then the large job stalls too. Without --db, each size gets a new SQLite file; with
 it, the database should be an empty one. With --slowdown, the job and --hang-after are so many times
-slower, for a job that is too large for this machine.
+slower, for a job that is too large for this machine. With --page, Chromium opens the large job's
+page once its stall is named.
 """
 
 import argparse
@@ -59,11 +60,12 @@ class Seen:
     health_s: list[float] = field(default_factory=list)
     view_s: list[float] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
+    page_ms: dict[str, float] = field(default_factory=dict)
     # By job: when each finding was first seen.
     findings: dict[str, dict[tuple[str, tuple[int, ...]], float]] = field(default_factory=dict)
 
 
-def read(url: str, jobs: list[str], pipe: Connection) -> None:
+def read(url: str, jobs: list[str], opens_page: bool, pipe: Connection) -> None:
     """Runs in a process of its own, so that the generator does not delay it."""
     seen, is_over = Seen(findings={job: {} for job in jobs}), threading.Event()
     http = httpx.Client(base_url=f"{url}/api/v1/jobs/", **HTTP)
@@ -81,10 +83,21 @@ def read(url: str, jobs: list[str], pipe: Connection) -> None:
             while not pipe.poll(HEALTH_PERIOD_S):
                 for job in jobs:
                     ask_health(http, job, seen)
+                is_hung = any(kind == "stall" for kind, _ in seen.findings[jobs[0]])
+                if opens_page and is_hung and not is_over.is_set():
+                    is_over.set()  # the page asks for the views from now on
+                    seen.page_ms = time_page(f"{url}/jobs/{jobs[0]}")
         finally:
             is_over.set()
         viewer.result()
     pipe.send(seen)
+
+
+def time_page(url: str) -> dict[str, float]:
+    from page_timing import chromium, load_page  # only --page needs Playwright
+
+    with chromium() as browser:
+        return load_page(browser, url, TOKEN)
 
 
 def ask_health(http: httpx.Client, job: str, seen: Seen) -> None:
@@ -184,13 +197,13 @@ def serial_cores(steady: dict[str, float], full_rate_s: float) -> dict[str, floa
     return {name: round(each, 2) for name, each in cores.items()}
 
 
-def measure(plan: Plan, location: str, workers: int) -> dict[str, object]:
+def measure(plan: Plan, location: str, workers: int, opens_page: bool) -> dict[str, object]:
     events_before = stored_events(location)
     flags = ["--hang-after", str(HANG_AFTER_S * plan.slowdown)]
     flags += ["--workers", str(workers)] if workers > 1 else []
     with running_server(location, *flags) as (url, server):
         ours, theirs = multiprocessing.Pipe()
-        arguments = (url, [plan.large.job, plan.small.job], theirs)
+        arguments = (url, [plan.large.job, plan.small.job], opens_page, theirs)
         reader = multiprocessing.Process(target=read, args=arguments, daemon=True)
         reader.start()
         theirs.close()
@@ -236,6 +249,7 @@ def measure(plan: Plan, location: str, workers: int) -> dict[str, object]:
         "view_median_s": round(np.median(seen.view_s), 2),
         "view_longest_s": round(max(seen.view_s), 2),
         "acknowledgement_p99_s": round(np.quantile(sent.delays_s, 0.99), 2),
+        "page_s": {part: round(each_ms / 1000, 1) for part, each_ms in seen.page_ms.items()},
         "retries": sent.retries,
     }
 
@@ -247,6 +261,7 @@ def main() -> None:
     parser.add_argument("--db", metavar="POSTGRESQL_URL")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--slowdown", type=int, default=1)
+    parser.add_argument("--page", action="store_true")
     parser.add_argument("--json", action="store_true", help="print one line a size")
     args = parser.parse_args()
     if args.seconds < 2 * WARM_UP_S or any(ranks < 256 or ranks % 32 for ranks in args.ranks):
@@ -255,7 +270,7 @@ def main() -> None:
         plan = Plan.of(ranks, args.seconds, args.slowdown)
         gc.freeze()  # a collection over all the packets would hold up the hosts
         with tempfile.TemporaryDirectory() as folder:
-            result = measure(plan, args.db or f"{folder}/scale.db", args.workers)
+            result = measure(plan, args.db or f"{folder}/scale.db", args.workers, args.page)
         text = json.dumps(result, indent=None if args.json else 1)
         print(text.replace("Infinity", "null"), flush=True)  # a fault that was never named
         if not result["stored_once"] or result["wrong_findings"] or "Infinity" in text:
