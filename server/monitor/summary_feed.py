@@ -23,7 +23,7 @@ _ROUND_S = 0.3  # a backlog must not hold up this job's verdict, or other jobs'
 _ROUND_BYTES = 128 << 20
 _JOINED_BYTES = 20 << 20
 _SLACK_US = 600_000  # beyond the hosts' period, for a call's peers
-_LONGEST_PERIOD_US = 15_000_000
+_LONGEST_PERIOD_US = 30_000_000
 _MAX_QUEUED_BYTES = 256 << 20  # the analysis then waits for the rollups
 
 
