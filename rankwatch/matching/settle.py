@@ -81,10 +81,8 @@ def _compare_and_time(slices: list[Calls], matches: Layout, is_due: Column) -> S
         duration_us = np.ascontiguousarray(calls.timings["duration_us"])
         np.minimum.at(shortest_us, calls.match, duration_us)
         np.maximum.at(longest_us, calls.match, duration_us)
-    differs, is_whole = (
-        np.zeros(size, bool),
-        (matches.found >= matches.members) & (matches.members > 0),
-    )
+    differs = np.zeros(size, bool)
+    is_whole = (matches.found >= matches.members) & (matches.members > 0)
     is_stored, transfers = is_whole & (matches.members > 2) & (shortest_us < UNTIMED_US), []
     for calls in slices:
         is_odd = sample.take(calls.match) != calls.of.fingerprint.take(calls.series)

@@ -169,8 +169,10 @@ class JobMonitor:
             )
         if streams:
             self._feed.report_period_us = median_high(periods_us)
-            heartbeats = self._job_state.heartbeats()
-            self._progress.observe(int(heartbeats.rows["step"].max()), self._job_state.reported_us)
+            heartbeats = self._job_state.reports.heartbeats
+            self._progress.observe(
+                int(heartbeats.rows["step"].max()), self._job_state.reports.reported_us
+            )
         for offset_us, stored in groupby(metadata, lambda each: each.offset_us):
             self._job_state.observe_metadata([each.entry for each in stored], offset_us)
         return job
@@ -193,10 +195,10 @@ class JobMonitor:
         While the hosts' silence is excused, the analysis names no silent host. The oldest report
         of a running rank then counts.
         """
-        latest_us = self._job_state.reported_us
+        latest_us = self._job_state.reports.reported_us
         if now_us - self._since_us > self._limits.silent_after_us:
             return latest_us
-        rows, taken_us, *_ = self._job_state.heartbeats()
+        rows, taken_us, *_ = self._job_state.reports.heartbeats
         is_running = (rows["joined"] != 0) & (rows["activity"] != Activity.ENDED)
         return int(taken_us[is_running].min(initial=latest_us))
 

@@ -127,8 +127,8 @@ class SummaryFeed(Feed):
     def _next_summaries(self, until: int) -> Iterator[tuple[int, BlockSummary | None]]:
         """Those that follow: from this server's ingest, from another's, or else from the blocks."""
         job_id, cache, after = self._job.id, self._events.cache, self.position
-        if isinstance(found := cache.take(job_id, after, until), int):
-            with cache.filling:
+        if (found := cache.take(job_id, after, until)) == until:
+            with cache.filling:  # the last of it may have been committed only just now
                 found = cache.take(job_id, after, until)
         if isinstance(found, DecodedEvents) and isinstance(found.events, BlockSummary):
             yield found.position, found.events

@@ -26,7 +26,7 @@ from rankwatch.protocol.names import STACK_MASK
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import NO_PEER, DeviceFlag, State
 
-MAX_SUMMARIES = 1 << 18
+_MAX_SAMPLES = 1 << 18
 _MAX_CONFLICTS = 64
 _MAX_MESSAGES = 4096
 _MIN_PENDING_CALLS = 1 << 18
@@ -51,8 +51,8 @@ class Differences:
         self._unordered_groups: set[int] = set()  # whose messages' numbers need not pair up
         # One call for each collective that was given up on, in order of key. `_counts` has its
         # members that made this call, those that have not reported, and its age as a number.
-        self._summaries = np.zeros(0, tables.EVENT)
-        self._summary_keys = np.zeros(0, np.int64)
+        self._samples = np.zeros(0, tables.EVENT)
+        self._sample_keys = np.zeros(0, np.int64)
         self._counts = np.zeros((3, 0), np.int64)
 
     def add(self, events: Events, groups: Groups) -> Matches:
@@ -60,7 +60,7 @@ class Differences:
         calls = events.calls
         unordered = are_messages(calls["op"]) & ((calls["tag"] != 0) | (calls["peer"] == NO_PEER))
         self._unordered_groups.update(calls["group"][unordered].tolist())
-        complete = self._matcher.add(Chunk(self._compare_with_summaries(events, groups)), groups)
+        complete = self._matcher.add(Chunk(self._compare_with_samples(events, groups)), groups)
         is_message, suspect = are_messages(complete["op"]), complete.vary_in(_signatures)
         if suspect.any():
             self._keep_messages(complete.compress(suspect & is_message))
@@ -70,7 +70,7 @@ class Differences:
         if len(self.diverged) < _MAX_CONFLICTS:
             self._keep_divergence(complete, complete.vary_in(_lines) & ~suspect & ~is_message)
         if (oldest := self._matcher.trim(self._max_calls)) is not None:
-            self._summarize(oldest, groups)
+            self._take_samples(oldest, groups)
         return complete
 
     def suspects(self, open_calls: Table) -> tuple[Table, Table]:
@@ -147,7 +147,7 @@ class Differences:
             if group not in self.diverged:
                 self.diverged[group] = matches.take(odd[first : first + 1]).calls()[0].table()
 
-    def _summarize(self, oldest: Matches, groups: Groups) -> None:
+    def _take_samples(self, oldest: Matches, groups: Groups) -> None:
         """Keeps one call of each collective. Those that differ have been a finding already."""
         members, is_message = member_counts(oldest, groups), are_messages(oldest["op"])
         can_pair = ~np.isin(oldest["group"], list(self._unordered_groups))
@@ -164,38 +164,38 @@ class Differences:
         missing = member_counts(agreed, groups) - agreed["found"]
         self._counts[2] += 1
         self._counts = np.hstack([self._counts, [agreed["found"], missing, 0 * missing]])
-        self._summaries = tables.concatenate([self._summaries, new], tables.EVENT)
-        self._summary_keys = np.append(self._summary_keys, agreed["key"])
-        self.uncompared += max(len(self._summaries) - MAX_SUMMARIES, 0)
-        youngest = np.argsort(self._counts[2])[:MAX_SUMMARIES]
-        self._keep_summaries(youngest[np.argsort(self._summary_keys[youngest])])
+        self._samples = tables.concatenate([self._samples, new], tables.EVENT)
+        self._sample_keys = np.append(self._sample_keys, agreed["key"])
+        self.uncompared += max(len(self._samples) - _MAX_SAMPLES, 0)
+        youngest = np.argsort(self._counts[2])[:_MAX_SAMPLES]
+        self._keep_samples(youngest[np.argsort(self._sample_keys[youngest])])
 
-    def _compare_with_summaries(self, events: Events, groups: Groups) -> Events:
+    def _compare_with_samples(self, events: Events, groups: Groups) -> Events:
         """Compares the calls of collectives that were given up on, and returns the other events."""
-        if not len(self._summaries):
+        if not len(self._samples):
             return events
-        row = lookup(self._summary_keys, match_keys(events))
+        row = lookup(self._sample_keys, match_keys(events))
         is_late = (row >= 0) & are_collectives(events.calls).take(events["call"])
         if not is_late.any():
             return events
         late, row = events.compress(is_late), row[is_late]
-        differs = _signatures(late) != signatures(self._summaries.take(row))
+        differs = _signatures(late) != signatures(self._samples.take(row))
         np.add.at(self._counts[0], row[~differs], 1)
         np.subtract.at(self._counts[1], row, 1)
         odd_rows = np.unique(row[differs])
-        for each in odd_rows[np.argsort(self._summaries["seq"][odd_rows])][:_MAX_CONFLICTS]:
+        for each in odd_rows[np.argsort(self._samples["seq"][odd_rows])][:_MAX_CONFLICTS]:
             odd = late.compress(differs & (row == each)).table()
             members = groups.members(int(groups.index_of(odd["group"][:1])[0]))
             ranks = np.setdiff1d(members, odd["rank"])[: self._counts[0, each]]
-            others = self._summaries[each : each + 1].repeat(len(ranks))
+            others = self._samples[each : each + 1].repeat(len(ranks))
             others["rank"] = ranks
             if len(sides_of(calls := tables.concatenate([others, odd], tables.EVENT))) > 1:
                 self._keep_conflict(calls)
-        self._keep_summaries(np.flatnonzero(self._counts[1] > 0))
+        self._keep_samples(np.flatnonzero(self._counts[1] > 0))
         return events.compress(~is_late)
 
-    def _keep_summaries(self, rows: Column) -> None:
-        self._summaries, self._summary_keys = self._summaries.take(rows), self._summary_keys[rows]
+    def _keep_samples(self, rows: Column) -> None:
+        self._samples, self._sample_keys = self._samples.take(rows), self._sample_keys[rows]
         self._counts = self._counts[:, rows]
 
 

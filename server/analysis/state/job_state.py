@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from rankwatch.matching.buffer import are_messages
 from rankwatch.matching.groups import Groups
 from rankwatch.protocol import tables
-from rankwatch.protocol.batch import HostState, is_newer
+from rankwatch.protocol.batch import HostState
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import (
     Connection,
@@ -31,7 +30,7 @@ from rankwatch.protocol.metadata import (
 )
 from rankwatch.protocol.names import count_ranks
 from rankwatch.protocol.summary import BlockSummary
-from rankwatch.protocol.tables import Column, Table
+from rankwatch.protocol.tables import Table
 from rankwatch.protocol.vocabulary import Activity, Op, State
 from rankwatch.server.analysis.engine import analyze
 from rankwatch.server.analysis.findings import Finding, Limits, Record, Verdict
@@ -42,6 +41,7 @@ from rankwatch.server.analysis.state.call_stacks import CallStacks
 from rankwatch.server.analysis.state.communicators import Communicators
 from rankwatch.server.analysis.state.event_history import EventHistory
 from rankwatch.server.analysis.state.hardware_log import HardwareLog
+from rankwatch.server.analysis.state.host_reports import Heartbeats, HostReports, Report
 from rankwatch.server.analysis.state.pauses import PauseHistory
 from rankwatch.server.analysis.state.snapshot import Frontier, Snapshot
 
@@ -53,23 +53,6 @@ MAX_LOSSES = 1 << 18
 _CALM_US_A_RANK = 80
 _ALERT_US = 2_000_000  # so that what a first verdict left undecided is decided at once
 _RANKS_A_TREND_SECOND = 8192  # trends change slowly and cost much, so a huge job's are kept a while
-
-
-class _Report(NamedTuple):
-    host: str
-    state: HostState
-    taken_us: int
-    offset_us: int
-    behind: bool
-
-
-class Heartbeats(NamedTuple):
-    """By rank."""
-
-    rows: Table
-    taken_us: Column
-    offset_us: Column
-    host: Column
 
 
 class JobState:
@@ -95,12 +78,11 @@ class JobState:
         self._alert_us = self._verdict_us = 0
         self._trend_period_us = world_size // _RANKS_A_TREND_SECOND * 1_000_000
         self._watching_since_us = self._judged_us = watching_since_us
-        self._reports: dict[str, _Report] = {}
+        self.reports = HostReports(world_size)
         self._group_metadata: dict[int, Group] = {}
         self._groups = Groups([], world_size)
         self._has_new_groups = False
         self._members = 0
-        self._known_heartbeats: Heartbeats | None = None
         self._sites = CallStacks()
         self._processes: dict[int, Process] = {}
         self._endings: dict[int, Ending] = {}
@@ -124,10 +106,7 @@ class JobState:
     ) -> None:
         """Takes a host's state. Its times are the host's; `offset_us` moves them to the
         server's."""
-        earlier = self._reports.get(stream)
-        if earlier is None or taken_us == earlier.taken_us or is_newer(taken_us, earlier.taken_us):
-            self._reports[stream] = _Report(host, state, taken_us, offset_us, behind)
-            self._known_heartbeats = None
+        self.reports.add(stream, Report(host, state, taken_us, offset_us, behind))
 
     def observe_metadata(self, metadata: Iterable[Metadata], offset_us: int = 0) -> None:
         """Takes metadata. It keeps its host's times, so a better estimate of that clock applies."""
@@ -199,7 +178,7 @@ class JobState:
         if self._new_events or self._has_new_groups:
             events = self._communicators.translate_events(Events.join(self._new_events))
             self._new_events, self._has_new_groups = [], False
-            self._events.add(events, self._groups, self.heartbeats().host)
+            self._events.add(events, self._groups, self.reports.heartbeats.host)
 
     def observe_summary(self, summary: BlockSummary, position: int, now_us: int) -> None:
         """A large job's events, as their summary. Its calls wait for `settle_summaries`."""
@@ -217,11 +196,6 @@ class JobState:
         if progress.finished is not None:
             self._events.add_sums(progress.finished)
         return progress
-
-    @property
-    def reported_us(self) -> int:
-        """The time of the latest report, or 0."""
-        return max((each.taken_us + each.offset_us for each in self._reports.values()), default=0)
 
     @property
     def groups(self) -> Groups:
@@ -267,37 +241,6 @@ class JobState:
         self._pause_history.observe(diagnosis.pauses)
         return self._kill_planner.advance(diagnosis, now_us)
 
-    def _gather(self, name: str, dtype: np.dtype[np.void], *times: str) -> tuple[Table, Column]:
-        """One table of all reports, on the server's clock, and the report of each row."""
-        parts = [getattr(report.state, name) for report in self._reports.values()]
-        source = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-        table = tables.concatenate(parts, dtype)
-        return tables.shift_times(table, times, self._of_reports("offset_us")[source]), source
-
-    def _of_reports(self, name: str) -> Column:
-        return np.array([getattr(report, name) for report in self._reports.values()], np.int64)
-
-    def heartbeats(self) -> Heartbeats:
-        if self._known_heartbeats is None:
-            rows, source = self._gather("heartbeats", tables.HEARTBEAT, *tables.HEARTBEAT_TIMES)
-            # A process that has joined replaces what another stream saw of it from outside.
-            order = np.argsort(rows["joined"], kind="stable")
-            row_of_rank = np.full(self._world_size, len(rows))
-            row_of_rank[rows["rank"][order]] = order
-
-            def by_rank(values: Column) -> Column:
-                return np.append(values, 0).take(row_of_rank)
-
-            offsets_us = self._of_reports("offset_us")
-            blank = np.zeros(1, tables.HEARTBEAT)
-            self._known_heartbeats = Heartbeats(
-                tables.concatenate([rows, blank], tables.HEARTBEAT).take(row_of_rank),
-                by_rank((self._of_reports("taken_us") + offsets_us)[source]),
-                by_rank(offsets_us[source]),
-                by_rank(source),
-            )
-        return self._known_heartbeats
-
     def _suspects(self, open_events: Table, heartbeats: Heartbeats) -> tuple[Table, Table]:
         """With the peers of stuck calls that summaries hold: a verdict cannot wait."""
         unmatched, messages = self._events.differences.suspects(open_events)
@@ -314,10 +257,10 @@ class JobState:
 
     def snapshot(self) -> Snapshot:
         self.digest()
-        groups, reports, heartbeats = self._groups, self._reports.values(), self.heartbeats()
-        open_events, _ = self._gather("open", tables.EVENT, *tables.EVENT_TIMES)
+        groups, reports, heartbeats = self._groups, self.reports.latest, self.reports.heartbeats
+        open_events, _ = self.reports.gather("open", tables.EVENT, *tables.EVENT_TIMES)
         open_events = self._communicators.translate_open(open_events, self._processes)
-        lanes = self._communicators.translate(self._gather("lanes", tables.LANE)[0])
+        lanes = self._communicators.translate(self.reports.gather("lanes", tables.LANE)[0])
         is_span = open_events["op"] == Op.SPAN
         spans = open_events.compress(is_span)
         open_events = open_events.compress(~is_span) if len(spans) else open_events
@@ -339,7 +282,7 @@ class JobState:
             member_totals=self._events.member_totals.rows,
             work=self._events.work.epochs,
             pace=self._events.pace.points,
-            leaks=self._gather("leaks", tables.LEAKS, *tables.LEAK_TIMES)[0],
+            leaks=self.reports.gather("leaks", tables.LEAKS, *tables.LEAK_TIMES)[0],
             spans=spans,
             rhythm=self._events.rhythm,
             pause_history=self._pause_history,
