@@ -65,7 +65,7 @@ def test_a_host_that_reports_late_is_still_compared(far_ahead, odd_seq):
 
 
 def test_collectives_that_are_given_up_on_are_counted(far_ahead, monkeypatch):
-    monkeypatch.setattr(differences, "MAX_SUMMARIES", 100)
+    monkeypatch.setattr(differences, "_MAX_SAMPLES", 100)
     count, rest = far_ahead().wait(1).note.split(" ", 1)
     assert 350 <= int(count) <= 400
     assert rest.startswith("operations were not compared")
