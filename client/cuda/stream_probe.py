@@ -6,7 +6,6 @@ apart from the trace's because recording blocks while a stream's queue is full.
 """
 
 import contextlib
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -16,6 +15,7 @@ from rankwatch.client.cuda.driver import CudaError, Driver
 from rankwatch.client.cuda.gpu_note import note_gpu
 from rankwatch.client.poller import Poller
 from rankwatch.client.recorder.recorder import Recorder
+from rankwatch.client.recorder.thread_frames import current_frames
 from rankwatch.client.safety import guarded
 from rankwatch.protocol.ring import Word
 
@@ -156,5 +156,5 @@ class StreamProbe:
 
 def _place_of_synchronize() -> str:
     """The file of the `synchronize` that the main thread is in, if it is in one."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = current_frames().get(threading.main_thread().ident or 0)
     return frame.f_code.co_filename if frame and frame.f_code.co_name == "synchronize" else ""

@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 
 from rankwatch.client.recorder.call_sites import MAX_SITE_CHARS, CodeMap, CodeOwner, site_text
 from rankwatch.client.recorder.ring_writer import RingWriter
+from rankwatch.client.recorder.thread_frames import current_frames
 from rankwatch.client.recorder.thread_names import ThreadNames
 from rankwatch.protocol.metadata import Site
 from rankwatch.protocol.names import content_id, site_id, storable
@@ -156,7 +157,7 @@ class CallSites:
 
 def _frame_of_backward() -> FrameType | None:
     """The frame that a device's autograd thread works for: in backward, else the main thread's."""
-    frames = sys._current_frames()
+    frames = current_frames()
     del frames[threading.get_ident()]  # it is this frame, which would then refer to itself
     main = frames.get(threading.main_thread().ident or 0)
     if main is None or main.f_code.co_name != BACKWARD_FUNCTION:

@@ -1,7 +1,6 @@
 """Takes the stacks of all threads from inside a rank, with what each is known to wait for."""
 
 import contextlib
-import sys
 import threading
 import time
 import traceback
@@ -9,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 from rankwatch.client.recorder.call_sites import CodeMap, frames_from, masked
+from rankwatch.client.recorder.thread_frames import current_exceptions, current_frames
 from rankwatch.protocol.ring import DumpedThread, ThreadDump
 
 MAX_THREADS = 256
@@ -16,7 +16,7 @@ _OUTER_FRAMES, _INNER_FRAMES = 40, 200
 
 
 def dump_threads(code_map: CodeMap) -> ThreadDump:
-    innermost, handled = sys._current_frames(), sys._current_exceptions()
+    innermost, handled = current_frames(), current_exceptions()
     known = {thread.ident: thread for thread in threading.enumerate()}
     main = threading.main_thread().ident
     idents = sorted(innermost.keys() - {threading.get_ident()}, key=lambda each: each != main)

@@ -61,6 +61,7 @@ class ImportedJob:
             "attempt": 1,
             "started_us": self.started_us,
             "updated_us": self.updated_us,
+            "team": None,
             "attempts": 1,
             "imported": True,
             "step": None,  # steps are counted by a server's rollups

@@ -27,8 +27,9 @@ from rankwatch.server.monitor.outage import OutageDetector
 from rankwatch.server.monitor.report_period import report_period_s
 from rankwatch.server.store import ConflictError, Store, UnavailableError, WriteResult
 
-# Of the bodies that are being read or are waiting. It holds two from each of 4,096 hosts.
-_MAX_QUEUED_BYTES = 24 * MAX_BATCH_BYTES
+_MAX_QUEUED_BYTES = 8 * MAX_BATCH_BYTES  # of the bodies that are being read or are waiting
+_QUEUED_BYTES_A_RANK = 8192  # more, once a job has reported whose hosts' batches need it
+_MOST_QUEUED_RANKS = 1 << 17
 _LONGEST_BODY_S = 30.0
 _FIRST_BYTES_S = 0.2
 _TOO_LARGE = f"a batch is larger than {MAX_BATCH_BYTES} bytes"
@@ -45,6 +46,7 @@ class IngestRoute:
     ) -> None:
         self._counters = counters
         self._outages = outages
+        self._most_ranks = 0
         self._hang_after_s = float(limits.hang_after_s)
         self._summarize_above_ranks = limits.summarize_above_ranks
         self._writer = BatchWriter(store, limits, counters, cache, _wake_from_thread)
@@ -92,6 +94,7 @@ class IngestRoute:
         period_s = report_period_s(
             pending.world_size, hang_after_s, is_moving=result.new_events > 0
         )
+        self._most_ranks = min(max(self._most_ranks, pending.world_size), _MOST_QUEUED_RANKS)
         is_large = pending.world_size > self._summarize_above_ranks
         answer = _acknowledgement(
             result.attempt, hang_after_s, result.new_stream, period_s, is_large
@@ -111,7 +114,10 @@ class IngestRoute:
             self._counters.queued_bytes += len(chunks[-1])
             if size_bytes > MAX_BATCH_BYTES:
                 raise TooLargeError(_TOO_LARGE)
-            if self._counters.queued_bytes > _MAX_QUEUED_BYTES:
+            if (
+                self._counters.queued_bytes
+                > _MAX_QUEUED_BYTES + _QUEUED_BYTES_A_RANK * self._most_ranks
+            ):
                 raise UnavailableError("too many batches are waiting for it")
             if not message["more_body"]:
                 return

@@ -71,12 +71,13 @@ def test_a_server_that_is_down_excludes_nothing_and_says_so(hosts):
     assert (status, out, "no server answers" in err) == (2, "", True)
 
 
-def test_a_team_learns_of_all_suspects_and_of_no_other_teams_job(hosts, cluster):
+def test_a_team_learns_of_no_other_teams_job_or_of_suspects_that_only_one_team_makes(
+    hosts, cluster
+):
     token = token_of(cluster, "blue", "admin")
     out = hosts("--json", token=token)[1]
     seen = {each["host"]: each for each in json.loads(out)["hosts"]}
-    assert seen.keys() == {"blue-0", "node-0", "node-1", "gpu7.cluster.example", "laptop", ODD}
-    assert (seen["node-1"]["suspect"], seen["node-1"]["attempts"]) == (True, 0)
+    assert seen.keys() == {"blue-0", "node-0"}
     assert (seen["node-0"]["attempts"], "secret" in out, "red" in out.split('"')) == (
         1,
         False,

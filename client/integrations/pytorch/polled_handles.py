@@ -4,7 +4,6 @@ It waits while it does nothing else between its polls: it spins or sleeps, and t
 communicates nor steps, nor does its device finish work. Both hooks share this.
 """
 
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from rankwatch.client.integrations.patching import Function, wrap
 from rankwatch.client.integrations.pytorch.dispatcher import hide_from_dynamo
 from rankwatch.client.recorder.call_sites import CodeOwner, frames_from
 from rankwatch.client.recorder.recorder import Recorder
+from rankwatch.client.recorder.thread_frames import current_frames
 from rankwatch.client.safety import guarded
 from rankwatch.protocol.ring import Word
 from rankwatch.protocol.vocabulary import DeviceFlag
@@ -137,7 +137,7 @@ class PolledHandles:
         """False of a listener that polls beside a main thread which runs the user's code."""
         if thread.is_main or thread.native_id == self._recorder.writer.words[Word.STEPPING_THREAD]:
             return True
-        frames = frames_from(sys._current_frames().get(threading.main_thread().ident or 0))
+        frames = frames_from(current_frames().get(threading.main_thread().ident or 0))
         owner = self._recorder.sites.code_map.owner
         return all(owner(path) != CodeOwner.USER for path, _, _ in frames) or any(
             path.endswith(file) and name == method

@@ -97,7 +97,7 @@ def test_over_5000_spans_become_a_heatmap(api, count):
 
 def test_the_heatmap_equals_a_count_of_busy_milliseconds_at_every_scale(each_api, monkeypatch):
     if as_if_large := not each_api.store.database.is_sqlite:
-        monkeypatch.setattr(levels, "_MOST_FINE_RANKS", 2)
+        monkeypatch.setattr(levels, "_MOST_RANKS", (2,))
     random = np.random.default_rng(0)
     ranks, length_ms = 4, 600_000
     busy = np.zeros((2, ranks, 2 * length_ms))  # in communication, and waiting

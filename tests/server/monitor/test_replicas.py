@@ -12,7 +12,7 @@ from rankwatch.server.analysis import Verdict
 from rankwatch.server.store import Store, SupersededError
 from rankwatch.server.store.leases import Leases, check_fence
 from rankwatch.server.store.schema import outbox
-from tests.server.alerts.test_webhook import Receiver
+from tests.server.alerts.receiver import Receiver
 from tests.support.batches import (
     Host,
     deliver,
