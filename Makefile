@@ -72,8 +72,11 @@ $(BIN)/pip:
 $(NCCL_BIN)/pip:
 	$(PYTHON) -m venv .venv-nccl
 
-.venv-nccl/.installed: pyproject.toml | $(NCCL_BIN)/pip
+.venv-nccl/.torch: Makefile | $(NCCL_BIN)/pip
 	$(NCCL_BIN)/pip install torch==2.14.1
+	touch $@
+
+.venv-nccl/.installed: pyproject.toml .venv-nccl/.torch
 	$(NCCL_BIN)/pip install -e '.[rig]'
 	touch $@
 

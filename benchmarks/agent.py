@@ -33,6 +33,7 @@ from rankwatch.protocol.vocabulary import Dtype, Op, Reduction, State
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 RANKS = 8
+_SUMMARIZED_WORLD = 4096  # a job so small reports every second, which costs the agent most
 _WARM_UP_S = 4.0
 _START_LIMIT_S = 60.0
 _WINDOWS = 5
@@ -84,11 +85,12 @@ def share_of_a_core(process: psutil.Process, window_s: float) -> float:
 def measure_agent(label: str, rate: float, seconds: float, settings: dict[str, str]) -> int:
     """Returns the number of events."""
     count = int(rate * (_WARM_UP_S + seconds + 1))
+    world_size = _SUMMARIZED_WORLD if label == "summaries" else RANKS
     job = f"{label}-{os.getpid()}"
     environ = os.environ | settings | {"RANKWATCH_JOB": job}
     ranks = [
         subprocess.Popen(
-            rank_command(rank, RANKS, rate, count), env=environ, stdout=subprocess.DEVNULL
+            rank_command(rank, world_size, rate, count), env=environ, stdout=subprocess.DEVNULL
         )
         for rank in range(RANKS)
     ]
@@ -189,7 +191,7 @@ def main() -> None:
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     chosen = args.parts or parts
     with tempfile.TemporaryDirectory() as folder:
-        all_rates = {"steady": 100, "gpus": 100, "flood": 6250}
+        all_rates = {"steady": 100, "gpus": 100, "summaries": 100, "flood": 6250}
         if rates := {label: rate for label, rate in all_rates.items() if label in chosen}:
             with run_server() as server:
                 get_json(server.url, "/healthz", timeout_s=120)
@@ -197,11 +199,6 @@ def main() -> None:
                     settings = modelled_gpus(Path(folder, "nvml")) if label == "gpus" else {}
                     settings["RANKWATCH_SERVER"] = server.url
                     measure_agent(label, rate, args.seconds, settings)
-        if "summaries" in chosen:
-            from tests.support.server import ServerProcess
-
-            with ServerProcess(Path(folder), "--summarize-above", "1") as asking:
-                measure_agent("summaries", 100, args.seconds, {"RANKWATCH_SERVER": asking.url})
         if "record" in chosen:
             events = measure_agent("record", 100, args.seconds, {"RANKWATCH_RECORD": folder})
             size = sum(path.stat().st_size for path in Path(folder).glob("*.rankwatch")) / events
