@@ -7,6 +7,7 @@ from rankwatch.protocol.batch import Clock
 
 _DRIFT = 100e-6  # what two quartz clocks can differ by
 _PROMPT_US = 250_000
+_JITTER_US = 20_000
 _LONGEST_TRANSIT_US = 60_000_000
 _LONGEST_STEADY_TRANSIT_US = 2_000_000
 _JUMP_US = 1_000_000
@@ -57,5 +58,10 @@ def estimate_offset(clock: Clock, received_us: int, previous: Offset | None) -> 
         jumped |= as_late_as_the_last and late_us > _LONGEST_STEADY_TRANSIT_US
         if not jumped:
             bound_us = min(sample_us, drifted_us)
-    value_us = wall_us if 0 <= bound_us - wall_us <= _PROMPT_US else bound_us
+    # A slow batch looks like a wall clock that is behind, until another is just as slow.
+    may_be_slow = previous is None or (
+        abs(previous.value_us - wall_us) <= _JITTER_US < abs(sample_us - previous.sample_us)
+    )
+    longest_us = _LONGEST_STEADY_TRANSIT_US if may_be_slow else _PROMPT_US
+    value_us = wall_us if 0 <= bound_us - wall_us <= longest_us else bound_us
     return Offset(value_us, bound_us, sample_us, received_us)

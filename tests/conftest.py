@@ -28,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--thorough",
         action="store_true",
-        help="run the tests that are marked either_hook on both, and each repeated job 100 times",
+        help="also run the tests marked thorough, either_hook on both, and repeated jobs 100 times",
     )
     parser.addoption("--fast", action="store_true", help="skip the tests that start a process")
 
@@ -39,10 +39,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """Keeps one hook for each `either_hook` test. On both, they would not fit CI's 20 minutes."""
+    """Leaves out the `thorough` tests and one hook of each `either_hook` test, to keep CI short."""
     if config.getoption("thorough"):
         return
-    left_out = set()
+    left_out = {item for item in items if item.get_closest_marker("thorough")}
     for item in items:
         if item.get_closest_marker("either_hook"):
             # Without the hook, a test has the same name on both.

@@ -4,12 +4,14 @@ import json
 import struct
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from operator import mul
+from typing import Literal
 
 import numpy as np
 
 from rankwatch.protocol.blocks import FormatError, deflate, inflate
 from rankwatch.protocol.metadata import METADATA_KINDS, Metadata
-from rankwatch.protocol.tables import EVENT, HEARTBEAT, LANE, LEAKS, Table, concatenate
+from rankwatch.protocol.tables import EVENT, HEARTBEAT, LANE, LEAKS, Column, Table, concatenate
 
 MAGIC = b"RWBATCH"
 VERSION = 1
@@ -21,7 +23,10 @@ _LONGEST_OVERTAKING_US = 60_000_000
 _PREFIX = struct.Struct("<7sBII")  # magic, version, bytes of heading, bytes of state
 _BLOCK_PREFIX = struct.Struct("<qI")  # number, bytes
 _STATE_COUNTS = struct.Struct("<IIII")
-_STATE_TYPES = (HEARTBEAT, LANE, EVENT, LEAKS)
+
+StateTable = Literal["heartbeats", "lanes", "open", "leaks"]
+_STATE_TYPES = {"heartbeats": HEARTBEAT, "lanes": LANE, "open": EVENT, "leaks": LEAKS}
+_STATE_ROW_BYTES = [dtype.itemsize for dtype in _STATE_TYPES.values()]
 
 
 @dataclass(frozen=True)
@@ -80,24 +85,55 @@ def is_newer(taken_us: int, known_us: int) -> bool:
     return not 0 <= known_us - taken_us <= _LONGEST_OVERTAKING_US
 
 
-def encode_state(state: HostState, *, is_hurried: bool = False) -> bytes:
+def pack_state(state: HostState) -> bytes:
     tables = (state.heartbeats, state.lanes, state.open, state.leaks)
-    counts = _STATE_COUNTS.pack(*map(len, tables))
-    return deflate(counts + b"".join(table.tobytes() for table in tables), is_hurried=is_hurried)
+    return _STATE_COUNTS.pack(*map(len, tables)) + b"".join(table.tobytes() for table in tables)
+
+
+def encode_state(state: HostState, *, is_hurried: bool = False) -> bytes:
+    return deflate(pack_state(state), is_hurried=is_hurried)
+
+
+def inflate_state(data: bytes) -> bytes:
+    """An encoded state as `pack_state` gives it. It has all the rows that its header says."""
+    packed = inflate(data, MAX_INFLATED_BYTES, "the state")
+    if len(packed) < _STATE_COUNTS.size:
+        raise FormatError("the state is shorter than its header")
+    rows_bytes = sum(map(mul, _STATE_COUNTS.unpack_from(packed), _STATE_ROW_BYTES))
+    if _STATE_COUNTS.size + rows_bytes > len(packed):
+        raise FormatError("the state is shorter than its header says")
+    return packed
 
 
 def decode_state(data: bytes) -> HostState:
-    plain = inflate(data, MAX_INFLATED_BYTES, "the state")
-    if len(plain) < _STATE_COUNTS.size:
-        raise FormatError("the state is shorter than its header")
-    offset = _STATE_COUNTS.size
-    tables = []
-    for count, dtype in zip(_STATE_COUNTS.unpack_from(plain), _STATE_TYPES, strict=True):
-        if offset + count * dtype.itemsize > len(plain):
-            raise FormatError("the state is shorter than its header says")
-        tables.append(np.frombuffer(plain, dtype, count, offset))
+    packed, offset, tables = inflate_state(data), _STATE_COUNTS.size, []
+    for count, dtype in zip(_STATE_COUNTS.unpack_from(packed), _STATE_TYPES.values(), strict=True):
+        tables.append(np.frombuffer(packed, dtype, count, offset))
         offset += count * dtype.itemsize
     return HostState(*tables)
+
+
+class PackedStates:
+    """Reads one table of many packed states at once, which costs far less than decoding each."""
+
+    def __init__(self, packed: Sequence[bytes]) -> None:
+        self._packed = packed
+        headers = b"".join([each[: _STATE_COUNTS.size] for each in packed])
+        self._rows = np.frombuffer(headers, "<u4").reshape(-1, len(_STATE_TYPES)).astype(np.int64)
+
+    def rows(self, name: StateTable) -> Column:
+        """How many each state has."""
+        return self._rows[:, list(_STATE_TYPES).index(name)]
+
+    def table(self, name: StateTable) -> Table:
+        """The rows of all, end to end and writable."""
+        index, sizes = list(_STATE_TYPES).index(name), self._rows * _STATE_ROW_BYTES
+        starts = _STATE_COUNTS.size + sizes[:, :index].sum(axis=1)
+        bounds = zip(
+            self._packed, starts.tolist(), (starts + sizes[:, index]).tolist(), strict=True
+        )
+        parts = [memoryview(each)[start:end] for each, start, end in bounds if start < end]
+        return np.frombuffer(bytearray().join(parts), _STATE_TYPES[name])
 
 
 def encode_batch(batch: Batch) -> bytes:

@@ -8,9 +8,9 @@ from statistics import median_high
 from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server.analysis import JobState, Limits, Verdict
 from rankwatch.server.metrics import Counters
+from rankwatch.server.monitor.cadence import Cadence
 from rankwatch.server.monitor.event_reader import EventReader
 from rankwatch.server.monitor.feed import EventFeed, Feed
-from rankwatch.server.monitor.report_period import report_period_s
 from rankwatch.server.monitor.step_progress import StepProgress
 from rankwatch.server.monitor.summary_feed import SummaryFeed
 from rankwatch.server.store import Job, SupersededError
@@ -21,11 +21,6 @@ _REPLAYED_BLOCKS = 4096  # after a restart, the analysis reads so many of the la
 _REPLAYED_EVENTS = 500_000
 _EARLIER_PAUSES = 64  # so many findings of earlier attempts teach where the job pauses
 _CHECKPOINT_US = 10_000_000
-_REST_US_A_RANK = 60  # between two verdicts on a job that reports
-_LONG_REST_US = 900_000  # from here on, it grows only as much as a verdict's cost demands
-_LEAST_REST_US_A_RANK = 14
-_LONGEST_IDLE_REST_US = 10_000_000
-_IDLE_RESTS = 20  # a job without news rests for this fraction of the time that it has had none
 _LONGEST_FEED_US = 1_000_000  # before a verdict is given without the rest of the events
 _LONGEST_LAG_US = 30_000_000
 _CLOCK_SLACK_US = 60_000_000
@@ -50,6 +45,7 @@ class JobMonitor:
             records = reader.records(job.id)
             earlier = reader.jobs.earlier_pauses(job, _EARLIER_PAUSES)
         self._job_state = JobState(job.world_size, limits, list(records), now_us, earlier)
+        self._cadence = Cadence(self._job_state)
         self._saved = Verdict(status=job.status, records=records, note=job.note)
         self._saved_position = job.judged_position
         self._since_us = self._saved_us = self._news_us = self._caught_up_us = now_us
@@ -60,16 +56,10 @@ class JobMonitor:
         self._fresh_until_us = job.fresh_until_us
         self._progress = StepProgress()
         self._saved_steps = Steps(None, None)
-        self._is_behind = False  # the last verdict lacked events, so the rollups must wait
-        self._feed: Feed
-        if job.world_size > limits.summarize_above_ranks and not job.imported:
-            period_s = report_period_s(job.world_size, limits.hang_after_s, is_moving=True)
-            self._feed = SummaryFeed(events, counters, job, self._job_state, period_s)
-        else:
-            self._feed = EventFeed(events, counters, job, self._job_state)
-        self._feed.start_at(
-            job.position if job.imported else min(self._replay_start(), job.judged_position)
-        )
+        start = job.position if job.imported else min(self._replay_start(), job.judged_position)
+        is_summarized = self._job_state.is_summarized and not job.imported
+        feed_type = SummaryFeed if is_summarized else EventFeed
+        self._feed: Feed = feed_type(events, counters, job, self._job_state, start)
 
     @property
     def fencing_token(self) -> int:
@@ -90,7 +80,9 @@ class JobMonitor:
         """
         if not self._owes_verdict:
             has_news = job.position != self._position or not self._is_caught_up()
-            if self._may_rest(has_news, now_us):
+            idle_us = 0 if has_news else now_us - max(self._news_us, self._since_us)
+            has_read_all = self._feed.position >= self._position
+            if has_read_all and self._cadence.may_rest(now_us, self._read_us, idle_us):
                 self._job_state.rest(now_us)
                 if not self._is_caught_up():
                     self._feed.advance(self._position, self._read_us)
@@ -100,12 +92,12 @@ class JobMonitor:
             if has_news:
                 self._news_us = now_us
                 job = self._read_news(job, now_us)
-        self._feed.advance(self._position, self._read_us, is_urgent=self._is_behind)
+        self._feed.advance(self._position, self._read_us)
         self._feed.skip_if_blocked(self._position, now_us)
         self._owes_verdict = (
             self._feed.position < self._position and now_us - self._read_us < _LONGEST_FEED_US
         )
-        is_calm = self._feed.position >= self._position and self._job_state.can_skip_verdict(now_us)
+        is_calm = self._feed.position >= self._position and self._cadence.may_skip_verdict(now_us)
         if self._owes_verdict or is_calm:
             self._feed.save_rollups(now_us)
             return False
@@ -121,18 +113,6 @@ class JobMonitor:
         settle = is_over and self._is_caught_up()
         self._feed.save_rollups(now_us, final=settle)
         return self._save(verdict, settle, now_us)
-
-    def _may_rest(self, has_news: bool, now_us: int) -> bool:
-        """Whether the next verdict can wait. Large jobs and idle ones are judged less often."""
-        if self._feed.position < self._position:
-            return False
-        size = self._job.world_size
-        long_us = _LONG_REST_US // (2 if self._job_state.is_alert(now_us) else 1)
-        rest_us = max(min(size * _REST_US_A_RANK, long_us), size * _LEAST_REST_US_A_RANK)
-        if not has_news:
-            idle_us = now_us - max(self._news_us, self._since_us)
-            rest_us = max(rest_us, min(idle_us // _IDLE_RESTS, _LONGEST_IDLE_REST_US))
-        return 0 < now_us - self._read_us < rest_us
 
     def _is_caught_up(self) -> bool:
         return self._feed.is_caught_up(self._position)
@@ -158,36 +138,33 @@ class JobMonitor:
             metadata = reader.metadata(job.id, self._position)
         periods_us = []
         for stream in streams:
-            state = stream.decode_state()
-            offset_us = stream.offset_us
+            report = stream.report()
             if stream.reported_us > now_us + _CLOCK_SLACK_US:  # our clock has been set back since
-                offset_us = self._since_us - stream.taken_us
+                report = report._replace(offset_us=self._since_us - stream.taken_us)
             periods_us.append(stream.taken_us - self._streams.get(stream.stream, stream.taken_us))
             self._streams[stream.stream] = stream.taken_us
-            self._job_state.observe_host(
-                stream.stream, stream.host, state, stream.taken_us, offset_us, stream.behind
-            )
+            self._job_state.observe_report(stream.stream, report)
         if streams:
             self._feed.report_period_us = median_high(periods_us)
-            heartbeats = self._job_state.reports.heartbeats
-            self._progress.observe(
-                int(heartbeats.rows["step"].max()), self._job_state.reports.reported_us
-            )
         for offset_us, stored in groupby(metadata, lambda each: each.offset_us):
             self._job_state.observe_metadata([each.entry for each in stored], offset_us)
         return job
 
     def _verdict(self, now_us: int) -> Verdict:
         """Judge the job. An analysis that has lagged for long skips to the latest events."""
-        self._is_behind = self._feed.position < self._position
-        if not self._is_behind:
+        self._feed.is_behind = self._feed.position < self._position
+        if not self._feed.is_behind:
             self._caught_up_us = now_us
         elif now_us - self._caught_up_us > _LONGEST_LAG_US:
             # A hang is told from the states alone, but a proof waits for the events.
             if (tail := self._replay_start()) > self._feed.position:
                 self._feed.skip_to(tail)
             self._caught_up_us = now_us
-        return self._job_state.judge(now_us, events_are_missing=self._is_behind)
+        reports = self._job_state.reports
+        self._progress.observe(int(reports.heartbeats.rows["step"].max()), reports.latest_us)
+        verdict = self._job_state.judge(now_us, events_are_missing=self._feed.is_behind)
+        self._cadence.note_verdict(now_us)
+        return verdict
 
     def _evidence_us(self, now_us: int) -> int:
         """The time of the reports that the verdict rests on.
@@ -195,7 +172,7 @@ class JobMonitor:
         While the hosts' silence is excused, the analysis names no silent host. The oldest report
         of a running rank then counts.
         """
-        latest_us = self._job_state.reports.reported_us
+        latest_us = self._job_state.reports.latest_us
         if now_us - self._since_us > self._limits.silent_after_us:
             return latest_us
         rows, taken_us, *_ = self._job_state.reports.heartbeats

@@ -17,6 +17,8 @@ from rankwatch.server.analysis.matching.summary_matcher import Progress
 from rankwatch.server.metrics import Counters
 from rankwatch.server.monitor.event_reader import DecodedEvents, EventReader
 from rankwatch.server.monitor.feed import Feed
+from rankwatch.server.monitor.report_period import report_period_s
+from rankwatch.server.rollups.writer import RollupWriter
 from rankwatch.server.store import Job
 
 _ROUND_S = 0.3  # a backlog must not hold up this job's verdict, or other jobs'
@@ -29,11 +31,13 @@ _MAX_QUEUED_BYTES = 256 << 20  # the analysis then waits for the rollups
 
 class SummaryFeed(Feed):
     def __init__(
-        self, events: EventReader, counters: Counters, job: Job, state: JobState, period_s: float
+        self, events: EventReader, counters: Counters, job: Job, state: JobState, start: int
     ) -> None:
         super().__init__(events, counters, job, state)
+        period_s = report_period_s(job.world_size, state.limits.hang_after_s, is_moving=True)
         self._asked_period_us = round(period_s * 1e6)
-        self._counted_position = self._settled_position = self._rollups_position
+        self._counted_position = self._settled_position = self._rollups.first_position
+        self.position = min(start, self._counted_position)
         self._deleted_position = 0
         self._is_waiting = False
         self._advanced = 0, 0
@@ -41,10 +45,7 @@ class SummaryFeed(Feed):
         self._thread = ThreadPoolExecutor(1, "rankwatch-rollups")
         self._saving: Future[None] | None = None
 
-    def start_at(self, position: int) -> None:
-        self.position = min(position, self._counted_position)
-
-    def advance(self, target: int, now_us: int, *, is_urgent: bool = False) -> None:
+    def advance(self, target: int, now_us: int) -> None:
         if (target, now_us) == self._advanced and self.position >= target:
             return
         self._advanced = target, now_us
@@ -109,16 +110,18 @@ class SummaryFeed(Feed):
     def _save(
         self, queue: list[Progress], position: int, groups: Groups, now_us: int, final: bool
     ) -> None:
+        def add(writer: RollupWriter) -> None:
+            for progress in queue:
+                writer.add_transfers(progress.transfers)
+                if progress.finished is not None:
+                    writer.add_summary(progress.finished, groups)
+                    self._counters.rollup_events += progress.finished.events
+            writer.save(position, now_us, final=final)
+
         began_s = time.thread_time()
-        if (rollups := self._rollups) is not None:
-            with self._containing_rollup_errors():
-                for progress in queue:
-                    rollups.add_transfers(progress.transfers)
-                    if progress.finished is not None:
-                        rollups.add_summary(progress.finished, groups)
-                        self._counters.rollup_events += progress.finished.events
-                rollups.save(position, now_us, final=final)
-                position = rollups.position
+        self._rollups.run(add)
+        if (writer := self._rollups.writer) is not None:
+            position = writer.position
         if position > self._deleted_position:
             self._events.store.delete_range_summaries(self._job.id, position)
             self._deleted_position = position

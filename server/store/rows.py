@@ -6,12 +6,13 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from rankwatch.protocol.batch import Clock, HostState, Origin, decode_state
+from rankwatch.protocol.batch import Clock, HostState, Origin, decode_state, inflate_state
 from rankwatch.protocol.blocks import decode_blocks
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import Metadata
 from rankwatch.protocol.teams import NO_TEAM
 from rankwatch.server.analysis.findings import Record, Status
+from rankwatch.server.analysis.state.host_reports import Report
 from rankwatch.server.store.segments.placement import UploadedObject
 
 SomeMetadata = TypeVar("SomeMetadata", bound=Metadata, covariant=True)
@@ -55,8 +56,7 @@ class Steps(NamedTuple):
     steps_per_s: float | None
 
 
-@dataclass(frozen=True)
-class Stream:
+class Stream(NamedTuple):
     stream: str
     host: str
     taken_us: int
@@ -72,6 +72,10 @@ class Stream:
     def decode_state(self) -> HostState:
         """Its tables, read-only, with times as sent."""
         return decode_state(self.state)
+
+    def report(self) -> Report:
+        packed_state = inflate_state(self.state)
+        return Report(self.host, packed_state, self.taken_us, self.offset_us, self.behind)
 
 
 @dataclass(frozen=True)

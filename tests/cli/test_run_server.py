@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from rankwatch.cli.remote import get_json
 from tests.client.programs import EXAMPLE, assert_nothing_left, scenario, wait_for_status
-from tests.support.jobs import RANKWATCH, Job, run_to_end, torchrun, unique_name, watched
+from tests.support.jobs import RANKWATCH, Job, run_to_end, torchrun, unique_name, watched, with_word
 from tests.support.ports import free_port
 from tests.support.server import ServerProcess
 
@@ -24,7 +24,7 @@ def server_of(job):
 
 
 def servers_of(*jobs):
-    return [each for job in jobs for each in job.processes() if "serve" in each.cmdline()]
+    return [each for job in jobs for each in with_word(job.processes(), "serve")]
 
 
 def test_the_main_job_names_a_stalled_rank_and_leaves_only_its_database(tmp_path):

@@ -12,7 +12,7 @@ from tests.client.programs import (
     wait_for_status,
     warnings_of,
 )
-from tests.support.jobs import Job, unique_name, watched
+from tests.support.jobs import Job, unique_name, watched, with_word
 from tests.support.server import ServerProcess, wait_until
 
 pytestmark = pytest.mark.usefixtures("hook")
@@ -95,7 +95,7 @@ def test_nothing_is_lost_while_the_server_is_away_or_the_agent_is_killed(tmp_pat
         server.start()
         wait_until(lambda: len(server.events("job")) == 2 * 40)
 
-        [agent] = [each for each in job.processes() if "rankwatch-agent" in each.cmdline()]
+        [agent] = with_word(job.processes(), "rankwatch-agent")
         agent.kill()
         (tmp_path / "third").touch()
         assert job.wait() == 0, job.output

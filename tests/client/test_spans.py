@@ -23,6 +23,7 @@ def open_finding(server, name, span):
     return server.wait_for_health(name, is_in_span)["findings"][0]
 
 
+@pytest.mark.either_hook
 @pytest.mark.usefixtures("hook")
 def test_a_span_is_named_and_its_expectation_holds_in_this_attempt_and_the_next(
     patient_server, tmp_path

@@ -7,6 +7,7 @@ from rankwatch.server.importers import upload
 from tests.frontend.planted import plant
 from tests.frontend.test_server_states import NCCL_LOG
 from tests.support.batches import Host
+from tests.support.jobs import with_word
 from tests.support.server import wait_until
 
 
@@ -16,8 +17,7 @@ def test_an_import_takes_its_name_and_cancelling_ends_it_on_the_server(page, pro
     live.send(server)
 
     def readers():
-        children = psutil.Process(server.process.pid).children()
-        return [each for each in children if upload.COMMAND[-1] in each.cmdline()]
+        return with_word(psutil.Process(server.process.pid).children(), upload.COMMAND[-1])
 
     page.goto(server.url)
     page.get_by_role("button", name="Import").click()

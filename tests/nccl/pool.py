@@ -1,5 +1,6 @@
 """Runs several jobs at a time, since they mostly wait, and no more than the machine can bear."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -9,6 +10,12 @@ from typing import Any
 
 _STAGGER_S = 0.25  # a job's start is its most costly moment
 
+Task = Callable[[bool], Any]  # it is told whether it runs alone
+
+
+class CrowdedError(Exception):
+    """Raised by a task that the others have disturbed. It is then run again, alone."""
+
 
 class Pool:
     """Tasks start in order. One whose load exceeds the capacity runs alone."""
@@ -16,12 +23,12 @@ class Pool:
     def __init__(self, capacity: float) -> None:
         self._capacity = capacity
         self._changed = threading.Condition()
-        self._queued: deque[tuple[float, Callable[[], Any], Future]] = deque()
+        self._queued: deque[tuple[float, Task, Future]] = deque()
         self._running: dict[Future, float] = {}
         self._is_closed = False
         threading.Thread(target=self._dispatch, daemon=True).start()
 
-    def submit(self, load: float, task: Callable[[], Any]) -> Future:
+    def submit(self, load: float, task: Task) -> Future:
         future = Future()
         with self._changed:
             self._queued.append((load, task, future))
@@ -47,15 +54,18 @@ class Pool:
                 if self._is_closed:
                     return
                 load, task, future = self._queued.popleft()
-                if not future.set_running_or_notify_cancel():
+                if not (future.running() or future.set_running_or_notify_cancel()):
                     continue
                 self._running[future] = load
-            threading.Thread(target=self._run, args=(task, future), daemon=True).start()
+            threading.Thread(target=self._run, args=(load, task, future), daemon=True).start()
             time.sleep(_STAGGER_S)
 
-    def _run(self, task: Callable[[], Any], future: Future) -> None:
+    def _run(self, load: float, task: Task, future: Future) -> None:
         try:
-            future.set_result(task())
+            future.set_result(task(load > self._capacity))
+        except CrowdedError:
+            with self._changed:
+                self._queued.appendleft((math.inf, task, future))
         except BaseException as error:  # pytest's skip is no Exception
             future.set_exception(error)
         with self._changed:

@@ -7,12 +7,13 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 from tests.nccl.case import Case
 from tests.nccl.launching import LaunchedJob, Launcher
 from tests.nccl.observation import NcclObservation
-from tests.nccl.pool import Pool
+from tests.nccl.pool import CrowdedError, Pool
 from tests.support.hooks import built_hook
 from tests.support.ports import free_port
 
@@ -49,7 +50,15 @@ class Runner(ABC):
             built_hook()  # now, since the compiler would disturb the jobs
         cores = case.cores + len(case.spinning) / 2
         load = case.world_size + 1 + cores * _LOAD_OF_A_CORE  # one for its agent
-        return self._pool.submit(load, lambda: self.run(case, hook))
+        return self._pool.submit(load, partial(self._run_in_pool, case, hook))
+
+    def _run_in_pool(self, case: Case, hook: str, is_alone: bool) -> NcclObservation:
+        """Other jobs on the same cores can really make one rank late, or the whole job slow."""
+        outcome = self.run(case, hook)
+        kinds = {kind for kind, _ in outcome.said} - {case.kind, case.earlier_kind}
+        if kinds & {"straggler", "slowdown"} and not is_alone:
+            raise CrowdedError
+        return outcome
 
     def run(self, case: Case, hook: str) -> NcclObservation:
         with self.start(case, hook) as job:

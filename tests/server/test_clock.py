@@ -23,6 +23,14 @@ def test_a_wall_clock_that_agrees_is_taken_exactly_however_slow_a_batch():
     assert errors([900, 200, 3 * SECOND_US, 400]) == [0, 0, 0, 0]
 
 
+def test_slow_first_batches_do_not_put_their_events_after_later_ones():
+    assert errors([900_000, 400_000, 200]) == [0, 0, 0]
+
+
+def test_a_wall_clock_that_is_a_little_behind_is_ignored_once_two_batches_agree():
+    assert errors([900, 200, 90_000], -SECOND_US) == [-SECOND_US, 200, 309]
+
+
 @pytest.mark.parametrize("wall_error_us", [-5 * SECOND_US, 5 * SECOND_US])
 def test_a_wrong_wall_clock_is_ignored_for_the_quickest_batch_plus_drift(wall_error_us):
     assert errors([900, 200, 5000], wall_error_us) == [900, 200, 300]

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -42,6 +42,16 @@ def forked(ranks: int, script: Word, *args: Word) -> list[Word]:
 
 def watched(server_url: str, job: str, command: Sequence[Word], *flags: Word) -> list[Word]:
     return [*RANKWATCH, "run", "--server", server_url, "--job", job, *flags, "--", *command]
+
+
+def with_word(processes: Iterable[psutil.Process], word: str) -> list[psutil.Process]:
+    """Those that still run, and have this word in their command line."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if word in process.cmdline():
+                found.append(process)
+    return found
 
 
 def job_environment(folder: Path) -> dict[str, str]:

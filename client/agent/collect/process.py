@@ -188,7 +188,11 @@ class WatchedProcess:
         """
         now_us = monotonic_us()
         stat = _stat(self.pid)
-        if stat is None or (self._baseline and now_us - self._baseline.at_us < _SHORTEST_SAMPLE_US):
+        if stat is None:
+            return
+        if self.activity == Activity.STOPPED and stat.state not in "Tt":
+            self._baseline = None  # a kill order must find at once that it has been resumed
+        if self._baseline and now_us - self._baseline.at_us < _SHORTEST_SAMPLE_US:
             return
         baseline = self._baseline
         sample = self._baseline = self._take_sample(now_us)

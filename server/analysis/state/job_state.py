@@ -7,8 +7,7 @@ import numpy as np
 
 from rankwatch.matching.buffer import are_messages
 from rankwatch.matching.groups import Groups
-from rankwatch.protocol import tables
-from rankwatch.protocol.batch import HostState
+from rankwatch.protocol.batch import HostState, is_newer, pack_state
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import (
     Connection,
@@ -50,8 +49,6 @@ MAX_GROUPS = 1 << 16
 MAX_MEMBERS = 1 << 23  # summed over its groups
 MAX_SITES = 1 << 18
 MAX_LOSSES = 1 << 18
-_CALM_US_A_RANK = 80
-_ALERT_US = 2_000_000  # so that what a first verdict left undecided is decided at once
 _RANKS_A_TREND_SECOND = 8192  # trends change slowly and cost much, so a huge job's are kept a while
 
 
@@ -65,20 +62,21 @@ class JobState:
         earlier: Iterable[Record] = (),
     ) -> None:
         """`history` has this attempt's stored findings, and `earlier` those of earlier attempts."""
-        self._world_size = world_size
-        self._limits = limits
-        self._is_summarized = world_size > limits.summarize_above_ranks
+        self.world_size = world_size
+        self.limits = limits
+        self.is_summarized = world_size > limits.summarize_above_ranks
         self._history = FindingHistory(history)
         self._kill_planner = KillPlanner(self._history)
         self._pause_history = PauseHistory([*earlier, *history])
         self._own_hang_after_s = 0.0
         self._trends: list[Finding] | None = None
         self._trends_us = 0
-        self._has_news = False
-        self._alert_us = self._verdict_us = 0
+        self.has_news = False  # metadata or differing calls have come since the last verdict
+        self.was_calm = False  # at the last verdict, nothing hinted at trouble
         self._trend_period_us = world_size // _RANKS_A_TREND_SECOND * 1_000_000
         self._watching_since_us = self._judged_us = watching_since_us
-        self.reports = HostReports(world_size)
+        self._report_of_stream: dict[str, Report] = {}
+        self._reports: HostReports | None = None
         self._group_metadata: dict[int, Group] = {}
         self._groups = Groups([], world_size)
         self._has_new_groups = False
@@ -98,7 +96,7 @@ class JobState:
         self._losses: dict[str, Loss] = {}
         self._ignored_groups = self._ignored_sites = 0
         self._new_events: list[Events] = []
-        self._events = EventHistory(world_size, self._sites, self._is_summarized)
+        self._events = EventHistory(world_size, self._sites, self.is_summarized)
         self._summaries = SummaryMatcher(world_size)
 
     def observe_host(
@@ -106,12 +104,23 @@ class JobState:
     ) -> None:
         """Takes a host's state. Its times are the host's; `offset_us` moves them to the
         server's."""
-        self.reports.add(stream, Report(host, state, taken_us, offset_us, behind))
+        self.observe_report(stream, Report(host, pack_state(state), taken_us, offset_us, behind))
+
+    def observe_report(self, stream: str, report: Report) -> None:
+        known_us = self._report_of_stream.get(stream, report).taken_us
+        if report.taken_us == known_us or is_newer(report.taken_us, known_us):
+            self._report_of_stream[stream], self._reports = report, None
+
+    @property
+    def reports(self) -> HostReports:
+        if self._reports is None:
+            self._reports = HostReports(self._report_of_stream.values(), self.world_size)
+        return self._reports
 
     def observe_metadata(self, metadata: Iterable[Metadata], offset_us: int = 0) -> None:
         """Takes metadata. It keeps its host's times, so a better estimate of that clock applies."""
         for entry in metadata:
-            self._has_news = True
+            self.has_news = True
             if isinstance(entry, Group):
                 if self._group_metadata.get(entry.id) != entry:
                     self._observe_group(entry)
@@ -125,7 +134,7 @@ class JobState:
                 self._kill_planner.observe(entry)
                 if entry.hang_after_s > self._own_hang_after_s:  # if ranks differ, the longest
                     self._own_hang_after_s = entry.hang_after_s
-                    self._limits = self._limits.for_job(entry.hang_after_s)
+                    self.limits = self.limits.for_job(entry.hang_after_s)
             elif isinstance(entry, Ending):
                 if entry.exited_us or not self._endings.get(entry.rank, entry).exited_us:
                     self._endings[entry.rank] = entry
@@ -148,7 +157,7 @@ class JobState:
             elif isinstance(entry, Links):
                 self._links[entry.rank] = entry
             elif isinstance(entry, HardwareEvent):
-                self._hardware.add(entry, self._world_size)
+                self._hardware.add(entry, self.world_size)
             elif isinstance(entry, RasReport):
                 self._ras[entry.rank] = entry
             elif isinstance(entry, Connection) and entry.state == "failed":
@@ -174,7 +183,7 @@ class JobState:
     def digest(self) -> None:
         """Work through the events observed so far, as `snapshot` would. It bounds their memory."""
         if self._has_new_groups:
-            self._groups = Groups(self._group_metadata.values(), self._world_size)
+            self._groups = Groups(self._group_metadata.values(), self.world_size)
         if self._new_events or self._has_new_groups:
             events = self._communicators.translate_events(Events.join(self._new_events))
             self._new_events, self._has_new_groups = [], False
@@ -192,7 +201,7 @@ class JobState:
         if len(progress.suspects):
             suspects = self._communicators.translate_events(progress.suspects)
             complete = self._events.compare(suspects, self._groups)
-            self._has_news |= progress.has_differences or len(complete) > 0
+            self.has_news |= progress.has_differences or len(complete) > 0
         if progress.finished is not None:
             self._events.add_sums(progress.finished)
         return progress
@@ -207,19 +216,9 @@ class JobState:
 
     def rest(self, now_us: int) -> None:
         """Record that the server still takes reports, although it asks for no verdict now."""
-        if now_us - self._judged_us > self._limits.silent_after_us:  # we were the ones away
+        if now_us - self._judged_us > self.limits.silent_after_us:  # we were the ones away
             self.resume(now_us)
         self._judged_us = now_us
-
-    def is_alert(self, now_us: int) -> bool:
-        return self._has_news or now_us - self._alert_us < _ALERT_US
-
-    def can_skip_verdict(self, now_us: int) -> bool:
-        """A huge job's verdict is costly. While nothing hints at trouble, it gets fewer."""
-        if self.is_alert(now_us):
-            return False
-        longest_us = min(self._world_size * _CALM_US_A_RANK, self._limits.hang_after_us // 4)
-        return self._is_summarized and 0 <= now_us - self._verdict_us < longest_us
 
     def judge(self, now_us: int, *, events_are_missing: bool = False) -> Verdict:
         self.rest(now_us)
@@ -231,10 +230,9 @@ class JobState:
         has_ended = (snapshot.heartbeats["activity"] == Activity.ENDED).all()
         if has_ended or not 0 <= now_us - self._trends_us < self._trend_period_us:
             self._trends, self._trends_us = None, now_us
-        diagnosis = analyze(snapshot, now_us, self._limits, self._trends)
-        self._trends, self._verdict_us = diagnosis.trends, now_us
-        if self._has_news or snapshot.behind or diagnosis.may_be_in_trouble:
-            self._has_news, self._alert_us = False, now_us
+        diagnosis = analyze(snapshot, now_us, self.limits, self._trends)
+        self.was_calm = not (self.has_news or snapshot.behind or diagnosis.may_be_in_trouble)
+        self._trends, self.has_news = diagnosis.trends, False
         if not diagnosis.is_failing:  # a dying rank's last moves are no recovery
             ended = self._pause_history.end_pauses(diagnosis.progress_us)
             diagnosis = replace(diagnosis, ended_pauses=ended)
@@ -249,7 +247,7 @@ class JobState:
         rank = open_events["rank"]
         open_us = heartbeats.taken_us.take(rank) - open_events["enqueued_us"]
         has_ended = (heartbeats.rows["activity"] == Activity.ENDED).take(rank)
-        is_stuck = (open_us >= self._limits.hang_after_us // 4) | has_ended
+        is_stuck = (open_us >= self.limits.hang_after_us // 4) | has_ended
         is_stuck |= open_events["state"] == State.FAILED
         peers = self._communicators.translate(self._summaries.peers_of(open_events[is_stuck]))
         is_message = are_messages(peers["op"])
@@ -257,10 +255,10 @@ class JobState:
 
     def snapshot(self) -> Snapshot:
         self.digest()
-        groups, reports, heartbeats = self._groups, self.reports.latest, self.reports.heartbeats
-        open_events, _ = self.reports.gather("open", tables.EVENT, *tables.EVENT_TIMES)
+        groups, reports, heartbeats = self._groups, self.reports.reports, self.reports.heartbeats
+        open_events = self.reports.table("open")
         open_events = self._communicators.translate_open(open_events, self._processes)
-        lanes = self._communicators.translate(self.reports.gather("lanes", tables.LANE)[0])
+        lanes = self._communicators.translate(self.reports.table("lanes"))
         is_span = open_events["op"] == Op.SPAN
         spans = open_events.compress(is_span)
         open_events = open_events.compress(~is_span) if len(spans) else open_events
@@ -282,7 +280,7 @@ class JobState:
             member_totals=self._events.member_totals.rows,
             work=self._events.work.epochs,
             pace=self._events.pace.points,
-            leaks=self.reports.gather("leaks", tables.LEAKS, *tables.LEAK_TIMES)[0],
+            leaks=self.reports.table("leaks"),
             spans=spans,
             rhythm=self._events.rhythm,
             pause_history=self._pause_history,
@@ -304,5 +302,5 @@ class JobState:
             ignored_sites=self._ignored_sites,
             behind=any(report.behind for report in reports),
             watching_since_us=self._watching_since_us,
-            known_silent_us=self._history.silence_found_us - self._limits.silent_after_us,
+            known_silent_us=self._history.silence_found_us - self.limits.silent_after_us,
         )

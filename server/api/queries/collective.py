@@ -11,11 +11,11 @@ from rankwatch.matching.blocked_time import starts_of
 from rankwatch.matching.lateness import SYMMETRIC_OPS
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.names import format_ranks, parse_ranks
-from rankwatch.protocol.tables import EVENT, LANE, Column, Table, concatenate
+from rankwatch.protocol.tables import EVENT, Column, Table, concatenate
 from rankwatch.protocol.validation import MAX_NUMBER
 from rankwatch.protocol.vocabulary import FIRST_POINT_TO_POINT, Flag, LaneKind, Op, State
 from rankwatch.server.api import schemas
-from rankwatch.server.api.queries.operations import Labels, open_in, rows_of
+from rankwatch.server.api.queries.operations import Labels, open_in, reports_of, rows_of
 from rankwatch.server.api.queries.performance import bandwidths_gb_per_s, size_in_bytes
 from rankwatch.server.api.queries.rank_states import read_rank_reports
 from rankwatch.server.api.queries.selection import find_blocks, load, may_hold, members_mask
@@ -188,8 +188,8 @@ def read_collective(reader: Reader, job: Job, query: CollectiveQuery) -> schemas
     if key.ends:
         members = mask_of(list(key.ends), job.world_size)
     reports = read_rank_reports(reader, job)
-    hosts = reports.hosts
-    lanes = concatenate([state.lanes for _, state in hosts], LANE)
+    hosts = reports_of(reports.current_streams, job)
+    lanes = hosts.table("lanes")
     lanes = lanes[key.is_lane(lanes)]
     # A rank forgets the lanes of groups that it destroyed long ago, and some files have none.
     absent = members & (len(lanes) > 0)

@@ -5,17 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rankwatch.protocol.batch import HostState
 from rankwatch.protocol.metadata import Site
-from rankwatch.protocol.tables import (
-    EVENT,
-    EVENT_TIMES,
-    HEARTBEAT,
-    Column,
-    Table,
-    concatenate,
-    shift_times,
-)
+from rankwatch.protocol.tables import EVENT, Column, Table
 from rankwatch.protocol.vocabulary import (
     MAX_SHAPE_DIMENSIONS,
     NO_PEER,
@@ -27,6 +18,7 @@ from rankwatch.protocol.vocabulary import (
     State,
 )
 from rankwatch.server.analysis.state.call_stacks import CallStacks
+from rankwatch.server.analysis.state.host_reports import HostReports
 from rankwatch.server.api import schemas
 from rankwatch.server.store import Job, Reader, Stream
 
@@ -98,24 +90,19 @@ def rows_of(events: Table) -> Iterator[Row]:
 
 
 def read_open(reader: Reader, job: Job) -> tuple[Table, Column]:
+    return open_in(reports_of(reader.streams(job.id), job))
+
+
+def reports_of(streams: Sequence[Stream], job: Job) -> HostReports:
+    return HostReports([stream.report() for stream in streams], job.world_size)
+
+
+def open_in(reports: HostReports) -> tuple[Table, Column]:
     """The open operations on the server's clock, oldest first, and when each was last seen."""
-    streams = reader.streams(job.id)
-    return open_in([(stream, stream.decode_state()) for stream in streams])
-
-
-def open_in(hosts: Sequence[tuple[Stream, HostState]]) -> tuple[Table, Column]:
-    counts = [len(state.open) for _, state in hosts]
-    clocks = [(stream.offset_us, stream.reported_us) for stream, _ in hosts]
-    offset_us, seen_us = np.array(clocks, np.int64).reshape(-1, 2).repeat(counts, axis=0).T
-    events = concatenate([state.open for _, state in hosts], EVENT)
-    shift_times(events, EVENT_TIMES, offset_us)
+    events, seen_us = reports.table("open"), reports.reported_us.take(reports.source("open"))
     order = np.argsort(events["enqueued_us"], kind="stable")
     # Failed ones are in blocks too, and a span is shown once it has ended.
     order = order[((events["state"] != State.FAILED) & (events["op"] != Op.SPAN))[order]]
-    heartbeats = concatenate([state.heartbeats for _, state in hosts], HEARTBEAT)
-    ended = heartbeats["activity"] == Activity.ENDED
-    gone = np.setdiff1d(
-        heartbeats["rank"][ended], heartbeats["rank"][~ended & (heartbeats["joined"] != 0)]
-    )
-    events["state"][np.isin(events["rank"], gone)] = State.UNKNOWN
+    is_gone = reports.heartbeats.rows["activity"] == Activity.ENDED
+    events["state"][is_gone.take(events["rank"])] = State.UNKNOWN
     return events.take(order), seen_us[order]

@@ -4,18 +4,19 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from rankwatch.matching.arrays import run_starts
-from rankwatch.protocol.batch import HostState
+from rankwatch.matching.arrays import distinct, group_by, mix, run_starts
 from rankwatch.protocol.metadata import Ending
-from rankwatch.protocol.tables import HEARTBEAT, concatenate
+from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server import clock
 from rankwatch.server.analysis.findings import Finding, Limits
 from rankwatch.server.analysis.rules import category_of
 from rankwatch.server.api import schemas
+from rankwatch.server.api.queries.operations import reports_of
 from rankwatch.server.api.routes.parameters import Paging
 from rankwatch.server.store import Job, Reader, Stream
 
@@ -28,7 +29,6 @@ class RankReport:
     """A rank, as its host last reported it."""
 
     stream: Stream
-    state: HostState
     joined: bool
     activity: str
     step: int
@@ -38,40 +38,44 @@ class RankReport:
 class RankReports(Mapping[int, RankReport]):
     """The last report of each rank that has one. The columns are by rank."""
 
-    def __init__(self, streams: list[Stream], world_size: int) -> None:
-        self.streams, self._states = streams, [stream.decode_state() for stream in streams]
-        parts = [state.heartbeats for state in self._states]
-        rows = concatenate([*parts, np.zeros(1, HEARTBEAT)], HEARTBEAT)
-        # A process that has joined replaces what another stream saw of it from outside.
-        order = np.argsort(rows["joined"][:-1], kind="stable")
-        row = np.full(world_size, -1)
-        row[rows["rank"][order]] = order
-        self.heartbeats = rows.take(row)
-        self.stream = np.append(np.arange(len(parts)).repeat(list(map(len, parts))), -1).take(row)
-        self.reported_us = np.array([*(each.reported_us for each in streams), 0]).take(self.stream)
+    def __init__(self, streams: list[Stream], job: Job) -> None:
+        self.streams = streams
+        self.heartbeats, self.reported_us, _, self.stream = reports_of(streams, job).heartbeats
+        self.has_reported = self.stream < len(streams)
 
     @property
-    def hosts(self) -> list[tuple[Stream, HostState]]:
-        """The streams that speak for a rank."""
-        indices = np.unique(self.stream[self.stream >= 0]).tolist()
-        return [(self.streams[index], self._states[index]) for index in indices]
+    def current_streams(self) -> list[Stream]:
+        """Those that speak for a rank."""
+        return [self.streams[index] for index in distinct(self.stream[self.has_reported]).tolist()]
 
     def __getitem__(self, rank: int) -> RankReport:
-        if not 0 <= rank < len(self.stream) or (index := self.stream[rank]) < 0:
+        if not (0 <= rank < len(self.stream) and self.has_reported[rank]):
             raise KeyError(rank)
         joined, activity, step, operations = self.heartbeats[_HEARTBEAT_FIELDS][rank].item()
-        stream, state = self.streams[index], self._states[index]
-        return RankReport(stream, state, bool(joined), _ACTIVITIES[activity], step, operations)
+        stream = self.streams[self.stream[rank]]
+        return RankReport(stream, bool(joined), _ACTIVITIES[activity], step, operations)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(np.flatnonzero(self.stream >= 0).tolist())
+        return iter(np.flatnonzero(self.has_reported).tolist())
 
     def __len__(self) -> int:
-        return int((self.stream >= 0).sum())
+        return int(self.has_reported.sum())
 
 
 def read_rank_reports(reader: Reader, job: Job) -> RankReports:
-    return RankReports(reader.streams(job.id), job.world_size)
+    return RankReports(reader.streams(job.id), job)
+
+
+class _Process(NamedTuple):
+    """All that a rank's state takes from its report."""
+
+    has_reported: bool
+    has_joined: bool
+    has_ended: bool
+    is_overdue: bool
+
+
+_UNREPORTED = _Process(False, False, False, False)
 
 
 class RankStates:
@@ -90,14 +94,41 @@ class RankStates:
             self._found |= dict.fromkeys(record.finding.culprits, _blame(record.finding))
 
     def of(self, rank: int, report: RankReport | None) -> schemas.RankState:
-        found = self._found.get(rank)
-        if found in ("waiting", "busy") and report and self._has_fallen_silent(report):
+        if report is None:
+            return self._state(self._found.get(rank), None, _UNREPORTED)
+        is_overdue = report.stream.reported_us < self._silent_before_us
+        process = _Process(True, report.joined, report.activity == "ended", is_overdue)
+        return self._state(self._found.get(rank), self.endings.get(rank), process)
+
+    def of_all(self, reports: RankReports) -> Column:
+        """By rank. Each distinct case is decided once, since a large job's ranks are much alike."""
+        rows, is_overdue = reports.heartbeats, reports.reported_us < self._silent_before_us
+        has_ended = rows["activity"] == Activity.ENDED
+        columns = (reports.has_reported, rows["joined"] != 0, has_ended, is_overdue)
+        found = np.full(len(rows), None)
+        found[list(self._found)] = list(self._found.values())
+        case = mix(*columns, np.fromiter(map(hash, found), np.int64, len(found)))
+        case[list(self.endings)] = -1 - np.arange(len(self.endings))
+        firsts, index = group_by(case)
+        states = [
+            self._state(
+                found[rank], self.endings.get(rank), _Process(*(each[rank] for each in columns))
+            )
+            for rank in firsts.tolist()
+        ]
+        return np.array(states, object).take(index)
+
+    def _state(
+        self, found: schemas.RankState | None, ending: Ending | None, process: _Process
+    ) -> schemas.RankState:
+        is_gone = self._job.imported or process.has_ended
+        is_silent = process.has_reported and process.is_overdue and not is_gone
+        if found in ("waiting", "busy") and is_silent:
             return "silent"  # a hang stays open then, but nobody knows whether the rank still waits
         if found:
             return found
-        if report is None:
+        if not process.has_reported:
             return "unknown"
-        ending = self.endings.get(rank)
         if ending and (ending.error or ending.code or ending.interrupted):
             return "failed"
         if ending and ending.script_ended_us:
@@ -106,28 +137,11 @@ class RankStates:
             return "failed"
         if self._job.status == "finished" or (ending and ending.code == 0):
             return "finished"
-        if self._job.imported or report.activity == "ended":
+        if is_gone:
             return "unknown"
-        if self._has_fallen_silent(report):
+        if is_silent:
             return "silent"
-        return "running" if report.joined else "starting"
-
-    def of_all(self, reports: RankReports) -> list[schemas.RankState]:
-        """Asks `of` about one rank of each kind, since a large job's ranks are nearly all alike."""
-        rows = reports.heartbeats
-        kind = (reports.stream >= 0) + 2 * (reports.reported_us < self._silent_before_us)
-        kind += 4 * (rows["joined"] != 0) + 8 * (rows["activity"] == Activity.ENDED)
-        codes = {word: 16 * number for number, word in enumerate(set(self._found.values()), 1)}
-        kind[list(self._found)] += np.array([codes[word] for word in self._found.values()], int)
-        kind[list(self.endings)] = -1 - np.arange(len(self.endings))
-        _, firsts, index = np.unique(kind, return_index=True, return_inverse=True)
-        words = np.array([self.of(rank, reports.get(rank)) for rank in firsts.tolist()], object)
-        states: list[schemas.RankState] = words.take(index).tolist()
-        return states
-
-    def _has_fallen_silent(self, report: RankReport) -> bool:
-        has_ended = self._job.imported or report.activity == "ended"
-        return not has_ended and report.stream.reported_us < self._silent_before_us
+        return "running" if process.has_joined else "starting"
 
 
 def _blame(finding: Finding) -> schemas.RankState:
@@ -144,7 +158,7 @@ def read_hosts(reader: Reader, job: Job, limits: Limits, paging: Paging) -> sche
     edges = [*run_starts(reports.stream).tolist(), job.world_size]
     for first, after in pairwise(edges):
         by_host.setdefault(names[reports.stream[first]], []).extend(range(first, after))
-    words, steps = states.of_all(reports), reports.heartbeats["step"].tolist()
+    words, steps = states.of_all(reports).tolist(), reports.heartbeats["step"].tolist()
     activities = [_ACTIVITIES[code] for code in reports.heartbeats["activity"].tolist()]
     reported_us = reports.reported_us.tolist()
     hosts = [

@@ -12,7 +12,7 @@ from rankwatch.protocol.tables import EVENT, LOSS_REASONS, Table
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, LaneFlag, LaneKind, LeakKind
 from rankwatch.server.analysis.findings import Limits
 from rankwatch.server.api import schemas
-from rankwatch.server.api.queries.operations import Labels, open_in
+from rankwatch.server.api.queries.operations import Labels, open_in, reports_of
 from rankwatch.server.api.queries.rank_states import RankReport, RankStates, read_rank_reports
 from rankwatch.server.api.queries.selection import find_blocks, load
 from rankwatch.server.api.queries.transfer_times import SKEW_US
@@ -58,7 +58,7 @@ def read_rank(reader: Reader, job: Job, rank: int, limits: Limits) -> schemas.Ra
     """All that is known of a rank, or None if it has never reported."""
     if (report := read_rank_reports(reader, job).get(rank)) is None:
         return None
-    stream, state = report.stream, report.state
+    stream, state = report.stream, report.stream.decode_state()
 
     def metadata_of(kind: type[SomeMetadata]) -> SomeMetadata | None:
         found = reader.metadata_of(job.id, kind, range(rank, rank + 1))
@@ -68,7 +68,7 @@ def read_rank(reader: Reader, job: Job, rank: int, limits: Limits) -> schemas.Ra
     states, labels = RankStates(reader, job, limits), Labels(reader, job)
     ending = states.endings.get(rank)
     heartbeat = state.heartbeats[state.heartbeats["rank"] == rank][0]
-    still_open = open_in([(stream, state)])[0]
+    still_open = open_in(reports_of([stream], job))[0]
 
     def on_our_clock(sent_us: int) -> int | None:
         return int(sent_us) + stream.offset_us if sent_us else None
@@ -128,7 +128,8 @@ def _recent(reader: Reader, job: Job, rank: int, until_us: int) -> Table:
 def _held_history(reader: Reader, job: Job, rank: int, report: RankReport) -> schemas.HeldHistory:
     now_us = report.stream.reported_us
     points = [point for point in resource_samples.history(reader, job, rank) if point[0] < now_us]
-    points.append((now_us, resource_samples.counts_of(report.state.leaks, job.world_size)[:, rank]))
+    leaks = report.stream.decode_state().leaks
+    points.append((now_us, resource_samples.counts_of(leaks, job.world_size)[:, rank]))
     counts = np.array([counts for _, counts in points]).T.tolist()
     by_kind = {kind.word: column for kind, column in zip(LeakKind, counts, strict=True)}
     return schemas.HeldHistory(at_us=[at_us for at_us, _ in points], **by_kind)

@@ -112,7 +112,7 @@ class WindowReader:
         known = mask_of(np.append(events["rank"], still_open["rank"]), job.world_size)
         if not job.imported:
             reports = read_rank_reports(self._reader, job)
-            is_alive = (reports.stream >= 0) & (reports.heartbeats["activity"] != Activity.ENDED)
+            is_alive = reports.has_reported & (reports.heartbeats["activity"] != Activity.ENDED)
             known |= is_alive & (reports.reported_us >= start_us)
         return window.sums(known)
 

@@ -11,6 +11,7 @@ import pytest
 
 from rankwatch.protocol.metadata import HostKill
 from rankwatch.protocol.parsing import decode_batch
+from rankwatch.protocol.vocabulary import Activity
 from tests.client.agent.scripted_job import ScriptedJob
 from tests.support.server import wait_until
 
@@ -24,6 +25,7 @@ class ScriptedServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.order, self.batches, self.reports = None, 0, []
+        self.activities = []
 
     def give(self, step, order_id=1, lifetime_s=10):
         """Returns once the agent has had the order several times."""
@@ -41,6 +43,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         batch = decode_batch(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.reports += [each for each in batch.metadata if isinstance(each, HostKill)]
+        self.server.activities = batch.state.heartbeats["activity"].tolist()
         self.server.batches += 1
         answer = {"attempt": 1, "hang_after_s": 10, "new_stream": False, "report_period_s": 0.1}
         self.send_response(200)
@@ -105,7 +108,7 @@ def test_a_rank_that_has_woken_outlives_every_order_from_earlier_reports(scripte
         job.do(1)
         ranks = [job.rank(0), job.rank(1)]
         ranks[1].send_signal(signal.SIGSTOP)
-        scripted.give("finish")  # until the agent has seen it stopped
+        wait_until(lambda: Activity.STOPPED in scripted.activities)
         scripted.prepare(2)
         ranks[1].send_signal(signal.SIGCONT)
         scripted.give("kill", 2)

@@ -10,10 +10,8 @@ from tests.support.jobs import Job
 from tests.support.paths import ROOT
 
 
-@pytest.mark.parametrize("program", ["c", "torch"])
-def test_transport_names_the_link(tmp_path, program, pytestconfig):
-    if program == "c" and not pytestconfig.getoption("thorough"):
-        pytest.skip("it runs with --thorough")
+@pytest.mark.parametrize("program", [pytest.param("c", marks=pytest.mark.thorough), "torch"])
+def test_transport_names_the_link(tmp_path, program):
     unshare = in_namespaces(["--net"], "ip link add name switch type bridge")
     command = [*unshare, sys.executable, "-m", "tests.nccl.plugin.cut_link", tmp_path, program]
     with Job(tmp_path, command, {"PYTHONPATH": ROOT}) as story:

@@ -96,10 +96,8 @@ def test_a_c_program_gets_its_verdict(findings, name):
     assert (finding["kind"], finding["culprits"]) == (case.kind, case.culprits), finding
 
 
-@pytest.mark.parametrize("binding", ["ctypes", "cupy"])
-def test_a_python_program_gets_the_line_of_its_stall(harness, tmp_path, binding, pytestconfig):
-    if binding == "ctypes" and not pytestconfig.getoption("thorough"):
-        pytest.skip("it runs with --thorough; the tests with PyTorch use ctypes too")
+@pytest.mark.parametrize("binding", [pytest.param("ctypes", marks=pytest.mark.thorough), "cupy"])
+def test_a_python_program_gets_the_line_of_its_stall(harness, tmp_path, binding):
     lines = (HERE / "direct.py").read_text().splitlines()
     line = next(number for number, text in enumerate(lines, 1) if "culprit's line" in text)
     with watched_job(harness.server, tmp_path, python_ranks(2, binding, "stall")) as (job, name):

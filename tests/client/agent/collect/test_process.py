@@ -2,9 +2,11 @@
 
 import os
 import select
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from rankwatch.client.agent.collect.device import DeviceReading
@@ -38,6 +40,16 @@ def test_an_exit_is_followed_on_a_python_built_without_pidfd_open(monkeypatch):
         assert select.select([watched.exit_descriptor], [], [], 60)[0]
         assert watched.check_exit()
         assert watched.wait_status == 9
+
+
+def test_the_first_sample_after_a_stopped_process_is_resumed_shows_it():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        watched, process = WatchedProcess(child.pid, monotonic_us()), psutil.Process(child.pid)
+        for number, is_stopped in ((signal.SIGSTOP, True), (signal.SIGCONT, False)):
+            child.send_signal(number)
+            wait_until(lambda is_stopped=is_stopped: (process.status() == "stopped") == is_stopped)
+            watched.sample(DeviceReading(), holds_gil=False, disturbed=False)
+            assert (watched.activity == Activity.STOPPED) == is_stopped
 
 
 @pytest.mark.parametrize(

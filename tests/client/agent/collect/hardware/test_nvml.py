@@ -13,6 +13,7 @@ from rankwatch.client.agent.collect.hardware.source import RankView
 from rankwatch.protocol.ring import GpuNote
 from tests.client.agent.collect.hardware.trees import seen
 from tests.rig import health
+from tests.support.jobs import with_word
 from tests.support.server import wait_until
 
 
@@ -31,9 +32,7 @@ def source(figures):
 
 
 def nvml_processes():
-    children = psutil.Process().children()
-    running = (each for each in children if each.status() != psutil.STATUS_ZOMBIE)
-    return [each for each in running if "rankwatch-nvml" in each.cmdline()]
+    return with_word(psutil.Process().children(), "rankwatch-nvml")
 
 
 def test_only_what_happens_to_the_job_s_gpus_during_the_job_counts(figures, source):

@@ -18,7 +18,7 @@ from rankwatch.client.integrations.pytorch.native.build import SOURCE, Build
 from rankwatch.client.library_cache import NotBuiltError
 from tests.client.programs import SCRIPTS, run_watched, scenario, wait_for_status, warnings_of
 from tests.support.hooks import built_hook, this_build
-from tests.support.jobs import Job, forked, unique_name, watched
+from tests.support.jobs import Job, forked, unique_name, watched, with_word
 from tests.support.server import wait_until
 
 COMPILER = """#!/bin/sh
@@ -78,7 +78,7 @@ def test_one_process_builds_it_for_the_next_run_and_the_job_does_not_wait(node, 
         wait_for_status(server, name)
         assert (node.hooks_of(name), warnings_of(job)) == ({"python": 4}, [])
         wait_until(lambda: node.compilations)
-        [process] = [each for each in job.processes() if "rankwatch-builder" in each.cmdline()]
+        [process] = with_word(job.processes(), "rankwatch-builder")
         assert os.sched_getscheduler(process.pid) == os.SCHED_IDLE or process.nice() == 19
         process.kill()  # as a scheduler may, when the job is over
     node.compiles_by(f'cp {node.real.library} "$2"')
