@@ -42,6 +42,8 @@ from load import Sent, send
 from scale_plan import HANG_AFTER_S, WARM_UP_S, Plan
 
 from rankwatch.protocol import summary
+from rankwatch.server.monitor.cadence import rest_us
+from rankwatch.server.monitor.loop import ROUND_S
 from rankwatch.server.store import Store
 from rankwatch.server.store.schema import blocks
 
@@ -184,16 +186,19 @@ def peak_memory_mb(process: psutil.Process) -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
 
-def serial_cores(steady: dict[str, float], full_rate_s: float) -> dict[str, float]:
-    """What the job's two threads would need if its events had come within `full_rate_s`.
+def serial_cores(steady: dict[str, float], full_rate_s: float, ranks: int) -> dict[str, float]:
+    """What the job's two own threads would need if its events had come within `full_rate_s`.
 
-    Verdicts come at fixed times. All else grows with the load.
+    Verdicts are counted as often as a job in trouble gets them. `other` is the small job and the
+    loop, which go by the clock. All else grows with the load.
     """
-    cpu_s = {name: steady[f"{name}_cpu_seconds"] for name in ("matching", "states", "rollups")}
-    cores = {name: each_s / full_rate_s for name, each_s in cpu_s.items()}
-    verdicts_s = steady["monitor_cpu_seconds"] - cpu_s["matching"] - cpu_s["states"]
-    cores["verdicts"] = verdicts_s / steady["wall_s"]
-    cores["monitor"] = cores["matching"] + cores["states"] + cores["verdicts"]
+    cpu_s = {name: steady[f"{name}_cpu_seconds"] for name in ("matching", "states", "verdicts")}
+    cores = {name: cpu_s[name] / full_rate_s for name in ("matching", "states")}
+    verdict_period_s = max(rest_us(ranks, is_alert=True) / 1e6, ROUND_S)
+    cores["verdicts"] = cpu_s["verdicts"] / max(steady["verdicts"], 1) / verdict_period_s
+    cores["other"] = (steady["monitor_cpu_seconds"] - sum(cpu_s.values())) / steady["wall_s"]
+    cores["monitor"] = sum(cores.values())
+    cores["rollups"] = steady["rollups_cpu_seconds"] / full_rate_s
     return {name: round(each, 2) for name, each in cores.items()}
 
 
@@ -221,6 +226,7 @@ def measure(plan: Plan, location: str, workers: int, opens_page: bool) -> dict[s
     first, last, final = marks
     steady = {name: last[name] - first[name] for name in first}
     done = min(steady[f"{name}_events"] for name in ("ingest", "monitor", "rollup"))
+    full_rate_s = done / (EVENTS_A_STEP * plan.large.ranks)
     parts = (data for each in plan.packets[len(plan.packets) // 3 :] for _, data in each.blocks)
     samples = (data for data in parts if not data.startswith(summary.MAGIC))
     slow = baseline.events_a_cpu_second(location, list(itertools.islice(samples, BASELINE_BLOCKS)))
@@ -243,7 +249,8 @@ def measure(plan: Plan, location: str, workers: int, opens_page: bool) -> dict[s
         "events_per_cpu_s": round(done / steady["cpu_s"]),
         "baseline_per_cpu_s": round(slow),
         "cores": round(steady["cpu_s"] / steady["wall_s"], 2),
-        "serial_cores": serial_cores(steady, done / (EVENTS_A_STEP * plan.large.ranks)),
+        "serial_cores": serial_cores(steady, full_rate_s, plan.large.ranks),
+        "shards_cores": round(steady["shards_cpu_seconds"] / full_rate_s, 2),
         "peak_mb": round(peak_mb),
         "health_p99_s": round(np.quantile(seen.health_s, 0.99), 3),
         "view_median_s": round(np.median(seen.view_s), 2),

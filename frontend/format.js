@@ -1,8 +1,13 @@
 /** Numbers, times and ranks as people read them. */
 
+// Making a format costs far more than using it.
+const [WHOLE, TENTHS] = [0, 1].map(
+  (maximumFractionDigits) => new Intl.NumberFormat("en-US", { maximumFractionDigits }),
+);
+
 /** @param {number} value */
 export function formatCount(value) {
-  return value.toLocaleString("en-US", { maximumFractionDigits: value < 100 ? 1 : 0 });
+  return (value < 100 ? TENTHS : WHOLE).format(value);
 }
 
 /** @param {number} count @param {string} noun */

@@ -24,6 +24,12 @@ const loaded = new Shared(false);
 let requested = false;
 
 /** Plotly is several megabytes, so it comes only once the verdict is on screen. */
+export function usePlotly() {
+  useEffect(() => {
+    if (!requested) loadPlotly();
+  }, []);
+}
+
 function loadPlotly() {
   requested = true;
   const script = document.createElement("script");
@@ -93,9 +99,9 @@ export function Plot({ label, heightPx, build, inputs, held = false, events = {}
   const newestEvents = useRef(events);
   newestEvents.current = events;
 
+  usePlotly();
   useEffect(() => {
     const element = /** @type {HTMLElement} */ (holder.current);
-    if (!requested) loadPlotly();
     return () => globalThis.Plotly?.purge(element);
   }, []);
 

@@ -61,10 +61,10 @@ function Attempt({ health, query }) {
     { everyMs: hasEnded(health) ? 10_000 : Math.min(5000, 1000 + health.world_size) },
   );
   const hostOf = useMemo(() => {
-    const names = new Map(
-      hosts?.hosts.flatMap(({ host, ranks }) => ranks.map((rank) => [rank, host])),
-    );
-    return (/** @type {number} */ rank) => names.get(rank) ?? null;
+    /** @type {(string | null)[]} */
+    const names = new Array(health.world_size);
+    for (const { host, ranks } of hosts?.hosts ?? []) for (const rank of ranks) names[rank] = host;
+    return (/** @type {number} */ rank) => names[rank] ?? null;
   }, [hosts]);
   useKeys({
     ...Object.fromEntries(VIEWS.map(({ name }, at) => [at + 1, () => go(viewUrl(name))])),

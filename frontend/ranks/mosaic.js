@@ -24,10 +24,9 @@ function fitted(pen, name, roomPx) {
   return `…${text}`;
 }
 
-/** @param {CanvasRenderingContext2D} pen @param {RankState} state @param {number[]} corner @param {number} sidePx */
+/** @param {CanvasRenderingContext2D} pen in the state's colour @param {RankState} state @param {number[]} corner @param {number} sidePx */
 function paintCell(pen, state, [x, y], sidePx) {
-  const { colour, shape } = STATES[state];
-  pen.fillStyle = pen.strokeStyle = colourOf(colour);
+  const { shape } = STATES[state];
   if (shape === "hollow" && sidePx > 2)
     return pen.strokeRect(x + 0.5, y + 0.5, sidePx - 1, sidePx - 1);
   if (sidePx < 7) return pen.fillRect(x, y, sidePx, sidePx);
@@ -36,12 +35,14 @@ function paintCell(pen, state, [x, y], sidePx) {
   pen.fill();
   if (shape !== "cross") return;
   const [near, far] = [0.28 * sidePx, 0.72 * sidePx];
+  pen.save();
   pen.strokeStyle = colourOf("--card");
   pen.stroke(
     new Path2D(
       `M${x + near} ${y + near}L${x + far} ${y + far}M${x + far} ${y + near}L${x + near} ${y + far}`,
     ),
   );
+  pen.restore();
 }
 
 /** @param {HTMLCanvasElement} canvas @param {Layout} layout @param {number} widthPx @param {((host: Host, at: number) => boolean) | undefined} matches */
@@ -52,16 +53,24 @@ function paint(canvas, { blocks, corner, pitchPx, named, blockPx, heightPx }, wi
   pen.scale(devicePixelRatio, devicePixelRatio);
   pen.font = `10px ${getComputedStyle(canvas).fontFamily}`;
   const sidePx = pitchPx - (pitchPx > 12 ? 2 : pitchPx > 2 ? 1 : 0);
+  // Setting the pen costs more than painting a cell, so it is set only when the look changes.
+  let penState = "";
+  let penOpacity = 1;
   for (const block of blocks) {
     const { host, first, count } = block;
     if (named && first === 0) {
-      pen.globalAlpha = 1;
+      penState = "";
+      pen.globalAlpha = penOpacity = 1;
       pen.fillStyle = colourOf(host.states.includes("culprit") ? "--bad" : "--muted");
       pen.fillText(fitted(pen, nameHost(host.host), blockPx.x - 6), block.x, block.y + 10);
     }
     for (let at = 0; at < count; at++) {
-      pen.globalAlpha = !matches || matches(host, first + at) ? 1 : 0.15;
-      paintCell(pen, host.states[first + at], corner(block, at), sidePx);
+      const state = host.states[first + at];
+      const opacity = !matches || matches(host, first + at) ? 1 : 0.15;
+      if (opacity !== penOpacity) pen.globalAlpha = penOpacity = opacity;
+      if (state !== penState) pen.fillStyle = pen.strokeStyle = colourOf(STATES[state].colour);
+      penState = state;
+      paintCell(pen, state, corner(block, at), sidePx);
     }
   }
 }

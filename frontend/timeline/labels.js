@@ -20,7 +20,7 @@ const MIN_WRITTEN_ROW_PX = 26;
 /** On a narrower chart, a whole label would hide its row. */
 const MIN_WORDY_PX = 520;
 
-/** The rows of culprits, with their findings. @param {Scene} scene @returns {Map<number, Finding>} */
+/** The rows of culprits, each with its first finding. The root cause leads. @param {Scene} scene @returns {Map<number, Finding>} */
 export function culpritRows({ findings, rowOf, rowCount }) {
   const rows = findings
     .filter((finding) => finding.open)
@@ -28,7 +28,9 @@ export function culpritRows({ findings, rowOf, rowCount }) {
       finding.culprits.map((rank) => /** @type {const} */ ([rowOf.get(rank) ?? -1, finding])),
     )
     .filter(([row]) => row >= 0);
-  return new Map(rows.length > MAX_CULPRITS && rowCount > MAX_CULPRITS ? [] : rows.reverse());
+  if (rows.length > MAX_CULPRITS && rowCount > MAX_CULPRITS) return new Map();
+  // A map keeps a key's first place and its last value.
+  return new Map([...rows, ...rows.toReversed()]);
 }
 
 /** @param {number} rowPx */

@@ -6,6 +6,7 @@ import { formatClock, formatDuration, formatMoment, formatShare } from "../forma
 import { icon } from "../icons.js";
 import { useKeys } from "../keys.js";
 import { periodOf, PeriodPicker } from "../period.js";
+import { usePlotly } from "../plot.js";
 import { Card, Choice, ClearFilters, hasEnded, html, Progress, Segments } from "../ui.js";
 import { useMemo, useRef } from "../vendor/hooks.js";
 import { Chart } from "./chart.js";
@@ -101,6 +102,7 @@ export function Timeline({ health, query }) {
     { everyMs: hasEnded(health) ? 10_000 : heavy ? (settled ? 5000 : 2000) : 1000 },
   );
   previous.current = loaded;
+  usePlotly(); // while the server works on the first answer
 
   const { findings } = health;
   const members = groups

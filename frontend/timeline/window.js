@@ -12,6 +12,7 @@ import { blocking, isLifecycle, isMark } from "./spans.js";
 const LIVE_CHOICES_S = [10, 30, 60, 300, 1800];
 const LIVE_STEPS = 4;
 const MIN_STRETCH_US = 1000;
+const LARGE_WORLD = 2048;
 
 /** Long enough to hold a few steps, and not so exact that it changes with each. @param {Health} health */
 function liveS({ last_steps_per_s }) {
@@ -75,6 +76,15 @@ export async function loadTimeline(health, { zoom, lastS, all }, filters, previo
     const sinceUs = findStopUs(health, timeline);
     if (sinceUs !== null && sinceUs <= previous.stoppedUs)
       return fitted(timeline, previous.stoppedUs);
+  }
+  // A large job's answers are slow, so the first asks where the job most likely stopped.
+  const [cause] = blocking(health.findings);
+  const isLongHang = cause?.halts && health.updated_us - cause.began_us > 0.5 * lengthUs;
+  if (!previous && isLongHang && health.world_size > LARGE_WORLD) {
+    const timeline = await around(cause.began_us);
+    const sinceUs = findStopUs(health, timeline);
+    if (sinceUs !== null && Math.abs(sinceUs - cause.began_us) < 0.2 * lengthUs)
+      return fitted(timeline, sinceUs);
   }
   const recent = await ask({ last_s: lengthUs / 1e6 });
   const stoppedUs = findStopUs(health, recent);

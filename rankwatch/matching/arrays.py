@@ -67,7 +67,8 @@ def group_by(keys: Column) -> tuple[Column, Column]:
 def expand(starts: Column, lengths: Column) -> Column:
     """The concatenation of range(start, start + length)."""
     ends = np.cumsum(lengths)
-    indices: Column = np.repeat(starts - ends + lengths, lengths) + np.arange(lengths.sum())
+    indices: Column = np.repeat(starts - ends + lengths, lengths)
+    indices += np.arange(len(indices))
     return indices
 
 

@@ -57,10 +57,11 @@ def match_keys(events: Events | Table) -> Column:
     return keys
 
 
-def member_counts(calls: "Table | Matches", groups: Groups) -> Column:
-    """How many ranks take part in each, or 0 if its group is unknown."""
+def member_counts(calls: "Table | Matches", groups: Groups, *, unknown_pair: int = 2) -> Column:
+    """How many ranks take part in each. If its group is unknown: 0, or `unknown_pair` for a send or
+    a receive."""
     sizes = np.append(groups.sizes, 0).take(groups.index_of(calls["group"]))
-    return np.where(calls["op"] >= FIRST_POINT_TO_POINT, 2, sizes)
+    return np.where(calls["op"] >= FIRST_POINT_TO_POINT, np.where(sizes, 2, unknown_pair), sizes)
 
 
 class Chunk:

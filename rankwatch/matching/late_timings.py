@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from rankwatch.matching.arrays import NEVER, medians_by, varies_by
-from rankwatch.matching.lateness import IS_SYMMETRIC, NOTICEABLE_US
+from rankwatch.matching.lateness import NOTICEABLE_US
 from rankwatch.matching.unsettled import Calls
 from rankwatch.protocol.names import LINE_MASK
 from rankwatch.protocol.summary import LATE
@@ -21,9 +21,8 @@ def find_late(slices: list[Calls], is_spread: Column, differs: Column) -> None:
     number, size = is_spread.cumsum() - 1, int(is_spread.sum())
     chosen = []
     for calls in slices if size else ():
-        is_symmetric = IS_SYMMETRIC.take(calls.of.summary.calls["op"]).take(calls.of.call)
-        rows = np.flatnonzero(is_spread.take(calls.match) & is_symmetric.take(calls.series))
-        if len(rows):
+        is_chosen = is_spread.take(calls.match) & calls.of.is_symmetric.take(calls.series)
+        if len(rows := np.flatnonzero(is_chosen)):
             own = calls.take(rows)
             chosen.append(replace(own, match=number.take(own.match)))
     if not chosen:

@@ -89,14 +89,16 @@ def _compare_and_time(slices: list[Calls], matches: Layout, is_due: Column) -> S
         differs[calls.match[is_odd]] = True
         transfer_us = shortest_us.take(calls.match)
         came_last = (transfer_us == calls.timings["duration_us"]) & is_stored.take(calls.match)
-        transfers.append(_transfers_of(calls.take(np.flatnonzero(came_last)), matches))
+        if came_last.any():
+            transfers.append(_transfers_of(calls.take(np.flatnonzero(came_last)), matches))
         _add_transfers(calls, transfer_us)
     is_suspect = is_due & (differs | ~is_whole | _are_unbalanced(slices, size))
     find_late(
         slices, (longest_us - shortest_us >= NOTICEABLE_US) & (longest_us < UNTIMED_US), differs
     )
-    suspects = [each.where(is_suspect).events(matches.seq) for each in slices if is_suspect.any()]
-    return Settled(Events.join(suspects), concatenate(transfers, TRANSFER), bool(differs.any()))
+    suspects = [each.where(is_suspect) for each in slices] if is_suspect.any() else []
+    events = Events.join([each.events(matches.seq) for each in suspects if len(each.match)])
+    return Settled(events, concatenate(transfers, TRANSFER), bool(differs.any()))
 
 
 def _transfers_of(calls: Calls, matches: Layout) -> Table:
@@ -111,21 +113,19 @@ def _add_transfers(calls: Calls, shortest_us: Column) -> None:
     """The member that came last did not wait, so its time is the transfer."""
     duration_us, of = calls.timings["duration_us"], calls.of
     shortest_us *= duration_us < UNTIMED_US
-    low = int(calls.series.min())
-    series, own = calls.series - low, slice(low, int(calls.series.max()) + 1)
-    of.transfer_us[own] += np.bincount(series, np.minimum(calls.blocked_us, shortest_us))
-    of.moving_us[own] += np.bincount(series, shortest_us)
+    moving_us = shortest_us.astype(np.float64)
+    np.add.at(of.moving_us, calls.series, moving_us)
+    np.add.at(of.transfer_us, calls.series, np.minimum(calls.blocked_us, moving_us))
 
 
 def _are_unbalanced(slices: list[Calls], size: int) -> Column:
     """The all_to_all calls whose members disagree on their splits."""
     tables, match = [], []
     for calls in slices:
-        own = calls.of.summary.calls
-        if (chosen := have_splits(own)).any():
-            call = calls.of.call.take(calls.series)
-            rows = np.flatnonzero(chosen.take(call))
-            tables.append(own.take(call[rows]))
+        if calls.of.has_splits:
+            own = calls.of.summary.calls.take(calls.of.call.take(calls.series))
+            rows = np.flatnonzero(have_splits(own))
+            tables.append(own.take(rows))
             match.append(calls.match[rows])
     if not tables:
         return np.zeros(size, bool)

@@ -1,5 +1,6 @@
 """A summary while some of its calls wait for their peers, and slices of those calls."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,7 +8,9 @@ import numpy as np
 from rankwatch.matching.arrays import MIXERS, expand, mix
 from rankwatch.matching.buffer import link_keys
 from rankwatch.matching.compare import signatures
+from rankwatch.matching.lateness import IS_SYMMETRIC
 from rankwatch.matching.runs import Runs
+from rankwatch.matching.splits import have_splits
 from rankwatch.protocol.columns import OWN_FIELDS, Events
 from rankwatch.protocol.names import STACK_MASK
 from rankwatch.protocol.summary import LATE, RUN, UNTIMED_US, BlockSummary
@@ -28,16 +31,26 @@ class Unsettled:
         self.call = series["call"].astype(np.intp)  # by series
         count, base = runs["count"].astype(np.intp), runs["series"].astype(np.intp)
         start = count.cumsum() - count
-        first = base + summary.timings["series"].take(start)
+        first = base + summary.timings["series"][start]
         call = self.call.take(first)
-        link = link_keys(Events(calls, np.array([call, series["rank"].take(first)])))
+        link = link_keys(Events(calls, np.array([call, series["rank"][first]])))
         self.runs = Runs(link, runs["first_seq"].copy(), count, start, base, members.take(call))
-        self.is_collective = calls["op"] < FIRST_POINT_TO_POINT  # by call
         # By series. Calls from different stacks are suspects too, since they may be swapped.
-        stack = (calls["site"] & STACK_MASK) * self.is_collective
+        stack = (calls["site"] & STACK_MASK) * (calls["op"] < FIRST_POINT_TO_POINT)
         self.fingerprint = mix(signatures(calls), stack).take(self.call)
+        self.is_symmetric = IS_SYMMETRIC.take(calls["op"]).take(self.call)
         self.transfer_us, self.moving_us = np.zeros((2, len(series)))
+        self.has_splits = bool(have_splits(calls).any())
         self.late = [summary.late]
+
+    def shards(self, count: int) -> list["Unsettled"]:
+        """Divides the runs by link. The shards add to the same sums, and can do so at the same
+        time, because all calls of a series have one link."""
+        shard_of_run = (self.runs.link * MIXERS[0] >> 32) % count
+        shards = [copy(self) for _ in range(count)]
+        for index, each in enumerate(shards):
+            each.runs = self.runs.take(np.flatnonzero(shard_of_run == index))
+        return shards
 
     @property
     def is_done(self) -> bool:
@@ -53,15 +66,18 @@ class Unsettled:
         return [each.where(is_wanted).events(own_seq) for each in slices]
 
     def rest(self) -> BlockSummary:
-        """The summary, with what has been settled in its sums and gone from its runs."""
+        """The summary, with what has been settled in its sums and gone from its runs.
+
+        Call it once, since it changes the series in place.
+        """
         summary, left = self.summary, self.runs
-        series, runs = summary.series.copy(), np.zeros(len(left.seq), RUN)
+        series, runs = summary.series, np.zeros(len(left.seq), RUN)
         series["transfer_us"] += self.transfer_us
         series["moving_us"] += self.moving_us
         runs["first_seq"], runs["series"], runs["count"] = left.seq, left.series, left.calls
         timings = summary.timings.take(expand(left.start, left.calls))
         late = concatenate(self.late, LATE)
-        return replace(summary, series=series, runs=runs, timings=timings, late=late)
+        return replace(summary, runs=runs, timings=timings, late=late)
 
 
 @dataclass(frozen=True)
@@ -77,12 +93,12 @@ class Calls:
     def in_slices(cls, of: Unsettled, runs: Runs, first: Column) -> list["Calls"]:
         slices = []
         cuts = np.flatnonzero(np.diff(runs.calls.cumsum() // _SLICE_CALLS)) + 1
-        for rows in np.split(np.arange(len(first)), cuts) if len(first) else ():
-            count, start = runs.calls.take(rows), runs.start.take(rows)
+        for rows in map(slice, [0, *cuts], [*cuts, None]) if len(first) else ():
+            count, start = runs.calls[rows], runs.start[rows]
             index = expand(start, count)
             timings = of.summary.timings.take(index)
-            index += (first.take(rows) - start).repeat(count)
-            series = runs.series.take(rows).repeat(count)
+            index += (first[rows] - start).repeat(count)
+            series = runs.series[rows].repeat(count)
             series += timings["series"]
             slices.append(cls(of, timings, index, series))
         return slices
@@ -94,7 +110,7 @@ class Calls:
         return Calls(self.of, self.timings.take(rows), self.match[rows], self.series[rows])
 
     def field(self, name: str) -> Column:
-        return self.of.summary.calls[name].take(self.of.call).take(self.series)
+        return self.of.summary.calls[name][self.of.call.take(self.series)]
 
     def time_us(self, name: str) -> Column:
         return (self._number(name) * 1000).astype(np.int64)
@@ -115,7 +131,7 @@ class Calls:
 
     @property
     def finished_us(self) -> Column:
-        last_us: Column = self.of.summary.series["last_us"].take(self.series)
+        last_us: Column = self.of.summary.series["last_us"][self.series]  # `take` copies it all
         return last_us - self.time_us("before_ms")
 
     def events(self, seq: Column) -> Events:

@@ -94,19 +94,14 @@ def encode_state(state: HostState, *, is_hurried: bool = False) -> bytes:
     return deflate(pack_state(state), is_hurried=is_hurried)
 
 
-def inflate_state(data: bytes) -> bytes:
-    """An encoded state as `pack_state` gives it. It has all the rows that its header says."""
+def decode_state(data: bytes) -> HostState:
     packed = inflate(data, MAX_INFLATED_BYTES, "the state")
     if len(packed) < _STATE_COUNTS.size:
         raise FormatError("the state is shorter than its header")
     rows_bytes = sum(map(mul, _STATE_COUNTS.unpack_from(packed), _STATE_ROW_BYTES))
     if _STATE_COUNTS.size + rows_bytes > len(packed):
         raise FormatError("the state is shorter than its header says")
-    return packed
-
-
-def decode_state(data: bytes) -> HostState:
-    packed, offset, tables = inflate_state(data), _STATE_COUNTS.size, []
+    offset, tables = _STATE_COUNTS.size, []
     for count, dtype in zip(_STATE_COUNTS.unpack_from(packed), _STATE_TYPES.values(), strict=True):
         tables.append(np.frombuffer(packed, dtype, count, offset))
         offset += count * dtype.itemsize
@@ -116,7 +111,7 @@ def decode_state(data: bytes) -> HostState:
 class PackedStates:
     """Reads one table of many packed states at once, which costs far less than decoding each."""
 
-    def __init__(self, packed: Sequence[bytes]) -> None:
+    def __init__(self, packed: Sequence[memoryview]) -> None:
         self._packed = packed
         headers = b"".join([each[: _STATE_COUNTS.size] for each in packed])
         self._rows = np.frombuffer(headers, "<u4").reshape(-1, len(_STATE_TYPES)).astype(np.int64)
@@ -132,7 +127,7 @@ class PackedStates:
         bounds = zip(
             self._packed, starts.tolist(), (starts + sizes[:, index]).tolist(), strict=True
         )
-        parts = [memoryview(each)[start:end] for each, start, end in bounds if start < end]
+        parts = [each[start:end] for each, start, end in bounds if start < end]
         return np.frombuffer(bytearray().join(parts), _STATE_TYPES[name])
 
 

@@ -34,7 +34,7 @@ class TooLargeError(FormatError):
 def deflate(plain: bytes, *, is_hurried: bool = False) -> bytes:
     """A zlib stream. If its reader is hurried, a short one is stored, and not compressed."""
     if is_hurried and len(plain) <= _MAX_STORED_BYTES:
-        return _stored(plain)
+        return plain.join(_stored_frame(plain))
     # zlib's usual 256 KB of tables take longer to set up than a few KB to pack.
     window_bits = max(9, min(zlib.MAX_WBITS, len(plain).bit_length()))
     stream = zlib.compressobj(1, zlib.DEFLATED, window_bits, memLevel=window_bits - 7)
@@ -44,11 +44,10 @@ def deflate(plain: bytes, *, is_hurried: bool = False) -> bytes:
 def inflate(data: bytes, limit_bytes: int, what: str) -> bytes:
     """Decompress a whole zlib stream, without ever holding more than the limit."""
     # zlib gives up the GIL on each call, and a busy server takes far longer to get it back.
-    if (
-        data.startswith(_STORED)
-        and _stored(plain := data[7:-4][: min(limit_bytes, 0xFFFF)]) == data
-    ):
-        return plain
+    if data.startswith(_STORED) and len(plain := data[7:-4]) <= min(limit_bytes, 0xFFFF):
+        head, checksum = _stored_frame(plain)
+        if len(data) > 11 and data.startswith(head) and data.endswith(checksum):
+            return plain
     stream = zlib.decompressobj()
     try:
         plain = stream.decompress(data, limit_bytes + 1)
@@ -61,10 +60,17 @@ def inflate(data: bytes, limit_bytes: int, what: str) -> bytes:
     return plain
 
 
-def _stored(plain: bytes) -> bytes:
-    size = len(plain) & 0xFFFF
-    checksum = zlib.adler32(plain).to_bytes(4, "big")
-    return b"".join([_STORED, struct.pack("<HH", size, size ^ 0xFFFF), plain, checksum])
+def inflate_again(data: bytes) -> memoryview:
+    """A stream that `inflate` has accepted. If it only stores its bytes, they are not copied."""
+    if data.startswith(_STORED):
+        return memoryview(data)[7:-4]
+    return memoryview(zlib.decompress(data))
+
+
+def _stored_frame(plain: bytes) -> tuple[bytes, bytes]:
+    """What stands before and after these bytes in a zlib stream that only stores them."""
+    head = _STORED + struct.pack("<HH", len(plain), len(plain) ^ 0xFFFF)
+    return head, zlib.adler32(plain).to_bytes(4, "big")
 
 
 def encode_block(events: Table) -> bytes:

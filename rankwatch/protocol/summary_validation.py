@@ -11,7 +11,7 @@ from rankwatch.protocol.validation import MAX_NUMBER, check_calls, check_columns
 
 _SUMS = ("covered_us", "blocked_us", "transfer_us", "moving_us")
 _NOT_FINITE = 0x7C00  # the bits that say so in a float of 16 bits
-_FLOATS_OF_A_TIMING = slice(4, None)  # among its words of 16 bits
+_FIRST_FLOAT = 4  # among a timing's words of 16 bits
 
 
 def check_summaries(joined: Joined, extents: Sequence[Extent], world_size: int) -> None:
@@ -35,8 +35,9 @@ def check_summaries(joined: Joined, extents: Sequence[Extent], world_size: int) 
     check_columns("a run", runs, ["first_seq"], 1, MAX_NUMBER)
     check_columns("a run", runs, ["count"], 1, 1 << RUN_BITS)
     check_columns("a timing", timings, ["duration_us"], 0, MAX_NUMBER)
-    words = timings.view("<u2").reshape(-1, timings.itemsize // 2)[:, _FLOATS_OF_A_TIMING]
-    if (words & _NOT_FINITE == _NOT_FINITE).any():
+    # Other fields seldom look so, and one pass over all is faster than one over some columns.
+    looks_odd = np.flatnonzero(timings.view("<u2") & _NOT_FINITE == _NOT_FINITE)
+    if (looks_odd % (timings.itemsize // 2) >= _FIRST_FLOAT).any():
         raise FormatError("a timing is not a finite number")
     if (series["first_us"] > series["last_us"]).any():
         raise FormatError("a series ends before it begins")

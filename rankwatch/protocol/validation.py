@@ -140,7 +140,9 @@ def check_calls(calls: Table, world_size: int) -> None:
 
 
 def _check_codes(name: str, column: Column, known: Set[int]) -> None:
-    if others := set(column.tobytes() if column.itemsize == 1 else column.tolist()) - known:
+    is_bytes = column.itemsize == 1
+    codes = column.tobytes().translate(None, bytes(known)) if is_bytes else column.tolist()
+    if others := set(codes) - known:
         raise UnknownCodeError(f"the {name} code {min(others)}")
 
 

@@ -42,7 +42,6 @@ _FARTHEST_AHEAD_US = 86_400_000_000
 _HEADING_OFFSET = 16
 _ORIGIN_BYTES = 16384  # holds the longest origin, with every character escaped
 _ORIGIN = re.compile(r'"origin"\s*:\s*')
-_NOTHING_DROPPED = dict.fromkeys(LOSS_REASONS.values(), 0)
 
 
 class _Heading(msgspec.Struct):
@@ -172,7 +171,7 @@ def check_together(
                 metadata=batch.metadata,
                 blocks=own_blocks,
                 joined_ranks=frozenset(joined),
-                dropped=_dropped(batch.state) if has_losses else _NOTHING_DROPPED,
+                dropped=_dropped(batch.state) if has_losses else {},
                 first_event_us=min(times_us),
                 first_start_us=min((p.started_us for p in processes if p.started_us), default=None),
                 first_exit_us=min(filter(None, exits_us), default=None),
@@ -182,7 +181,8 @@ def check_together(
 
 
 def _dropped(state: HostState) -> dict[str, int]:
-    return {reason: sum(state.heartbeats[name].tolist()) for name, reason in LOSS_REASONS.items()}
+    sums = {reason: sum(state.heartbeats[name].tolist()) for name, reason in LOSS_REASONS.items()}
+    return {reason: count for reason, count in sums.items() if count}
 
 
 def _read_heading(text: bytes) -> tuple[_Heading, list[Metadata]]:

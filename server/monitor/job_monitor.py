@@ -160,10 +160,13 @@ class JobMonitor:
             if (tail := self._replay_start()) > self._feed.position:
                 self._feed.skip_to(tail)
             self._caught_up_us = now_us
-        reports = self._job_state.reports
+        began_s, reports = time.thread_time(), self._job_state.reports
         self._progress.observe(int(reports.heartbeats.rows["step"].max()), reports.latest_us)
         verdict = self._job_state.judge(now_us, events_are_missing=self._feed.is_behind)
         self._cadence.note_verdict(now_us)
+        if self._job_state.is_summarized:
+            self._counters.verdicts += 1
+            self._counters.verdicts_cpu_s += time.thread_time() - began_s
         return verdict
 
     def _evidence_us(self, now_us: int) -> int:

@@ -18,7 +18,7 @@ from rankwatch.server.store import Job, Store, SupersededError, UnavailableError
 from rankwatch.server.store.leases import Leases
 from rankwatch.server.worker import BackgroundService
 
-_PERIOD_S = 0.25
+ROUND_S = 0.25
 _AFTER_A_JUMP_US = 5_000_000  # time for each host to report twice, which corrects its offset
 _HUGE_LEASE_PERIOD_US = 2_000_000
 _LIVE_US = 10_000_000
@@ -61,7 +61,7 @@ class Monitor(BackgroundService):
             self.tick()
             self._counters.monitor_cpu_s = time.thread_time()
             if not stopping:
-                self._stopping.wait(max(_PERIOD_S / 25, began_s + _PERIOD_S - time.monotonic()))
+                self._stopping.wait(max(ROUND_S / 25, began_s + ROUND_S - time.monotonic()))
         self.leases.close()
 
     def tick(self, now_us: int | None = None) -> None:

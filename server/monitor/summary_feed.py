@@ -10,13 +10,14 @@ from rankwatch.matching.arrays import NEVER
 from rankwatch.matching.groups import Groups
 from rankwatch.matching.summarize import Summarizer
 from rankwatch.protocol.blocks import FormatError
-from rankwatch.protocol.summary import BlockSummary, join_packed, join_summaries
+from rankwatch.protocol.summary import BlockSummary, join_packed
 from rankwatch.protocol.validation import check_events
 from rankwatch.server.analysis import JobState
-from rankwatch.server.analysis.matching.summary_matcher import Progress
+from rankwatch.server.analysis.matching.summary_matcher import Arrived, Progress
 from rankwatch.server.metrics import Counters
 from rankwatch.server.monitor.event_reader import DecodedEvents, EventReader
 from rankwatch.server.monitor.feed import Feed
+from rankwatch.server.monitor.matching_threads import matching_map
 from rankwatch.server.monitor.report_period import report_period_s
 from rankwatch.server.rollups.writer import RollupWriter
 from rankwatch.server.store import Job
@@ -44,6 +45,7 @@ class SummaryFeed(Feed):
         self._queue: list[Progress] = []
         self._thread = ThreadPoolExecutor(1, "rankwatch-rollups")
         self._saving: Future[None] | None = None
+        self._map = matching_map(job.world_size, counters)
 
     def advance(self, target: int, now_us: int) -> None:
         if (target, now_us) == self._advanced and self.position >= target:
@@ -68,7 +70,7 @@ class SummaryFeed(Feed):
         super().skip_to(position)
 
     def save_rollups(self, now_us: int, *, final: bool = False) -> None:
-        queued_bytes = sum(each.finished.size_bytes for each in self._queue if each.finished)
+        queued_bytes = sum(own.size_bytes for each in self._queue for own in each.finished)
         if self._saving is not None:
             if not (self._saving.done() or final or queued_bytes > _MAX_QUEUED_BYTES):
                 return
@@ -84,6 +86,7 @@ class SummaryFeed(Feed):
     def _read(self, until: int, now_us: int) -> None:
         """Few large summaries take fewer calls of NumPy, each of which waits for the GIL."""
         deadline_s, room_bytes = time.monotonic() + _ROUND_S, _ROUND_BYTES
+        arrived = []
         while self.position < until and room_bytes > 0:
             parts, size_bytes, is_over = [], 0, False
             while self.position < until and size_bytes < _JOINED_BYTES and not is_over:
@@ -92,17 +95,18 @@ class SummaryFeed(Feed):
                     parts += [summary] if summary else []
                     size_bytes += summary.size_bytes if summary else 0
                 is_over = time.monotonic() > deadline_s or self.is_blocked
-            if parts:
-                self._state.observe_summary(join_summaries(parts), self.position, now_us)
-                self._is_waiting = True
+            arrived += [Arrived(parts, self.position)] if parts else []
             room_bytes = 0 if is_over else room_bytes - size_bytes
+        if arrived:
+            self._state.observe_summaries(arrived, now_us, self._map)
+            self._is_waiting = True
 
     def _settle(self, expired_us: int, *, is_replay: bool = False) -> None:
         if self._is_waiting:
-            progress = self._state.settle_summaries(expired_us)
+            progress = self._state.settle_summaries(expired_us, self._map)
             self._is_waiting = progress.is_waiting
             self._settled_position = max(self._settled_position, progress.position)
-            self._counters.analysed_events += progress.finished.events if progress.finished else 0
+            self._counters.analysed_events += sum(each.events for each in progress.finished)
             self._queue += [] if is_replay else [progress]
         if not self._is_waiting:
             self._settled_position = max(self._settled_position, self.position)
@@ -113,9 +117,9 @@ class SummaryFeed(Feed):
         def add(writer: RollupWriter) -> None:
             for progress in queue:
                 writer.add_transfers(progress.transfers)
-                if progress.finished is not None:
-                    writer.add_summary(progress.finished, groups)
-                    self._counters.rollup_events += progress.finished.events
+                for summary in progress.finished:
+                    writer.add_summary(summary, groups)
+                    self._counters.rollup_events += summary.events
             writer.save(position, now_us, final=final)
 
         began_s = time.thread_time()

@@ -8,6 +8,7 @@ import numpy as np
 from rankwatch.protocol.tables import Column
 
 _Packed = list[tuple[str, list[int], bytes]]
+_LARGE_ARRAY = 1 << 16
 _DECODER = msgspec.msgpack.Decoder(_Packed)
 
 
@@ -15,8 +16,9 @@ def pack(*arrays: Column) -> bytes:
     packed: _Packed = []
     for array in arrays:
         planes = np.ascontiguousarray(array).reshape(-1, 1).view(np.uint8).T
-        # Measured times hardly repeat, so for single bytes the search for repeats is skipped.
-        strategy = zlib.Z_RLE if array.itemsize == 1 else zlib.Z_DEFAULT_STRATEGY
+        # Measured times hardly repeat, so the search for repeats is skipped where it costs most.
+        skips_search = array.itemsize == 1 or array.size >= _LARGE_ARRAY
+        strategy = zlib.Z_RLE if skips_search else zlib.Z_DEFAULT_STRATEGY
         stream = zlib.compressobj(1, wbits=-zlib.MAX_WBITS, strategy=strategy)
         body = stream.compress(planes.tobytes()) + stream.flush()
         packed.append((array.dtype.str, list(array.shape), body))

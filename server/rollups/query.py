@@ -26,11 +26,15 @@ def weight_of(entries: Table) -> int:
 
 def read_layout(reader: Reader, job: Job) -> tuple[Groups, Column]:
     """A job's groups, and a number for each rank's host. That is `world_size + rank` if unknown."""
+    return reader.groups(job).slots, reader.cached(job, _read_hosts, Process)
+
+
+def _read_hosts(reader: Reader, job: Job) -> Column:
     host, numbers = np.arange(job.world_size) + job.world_size, dict[str, int]()
     for process in (each.entry for each in reader.metadata_of(job.id, Process)):
         if process.host:
             host[process.rank] = numbers.setdefault(process.host, len(numbers))
-    return Groups(reader.groups(job.id)[0].values(), job.world_size), host
+    return host
 
 
 class RollupQuery:

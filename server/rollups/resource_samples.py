@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rankwatch.protocol.batch import PackedStates, inflate_state
+from rankwatch.protocol.batch import PackedStates
+from rankwatch.protocol.blocks import inflate_again
 from rankwatch.protocol.tables import Column, Table
 from rankwatch.protocol.vocabulary import LeakKind
 from rankwatch.server.rollups.packing import pack, unpack
@@ -22,7 +23,7 @@ def counts_of(leaks: Table, world_size: int) -> Column:
 
 
 def sample(streams: Sequence[Stream], world_size: int) -> bytes:
-    leaks = PackedStates([inflate_state(stream.state) for stream in streams]).table("leaks")
+    leaks = PackedStates([inflate_again(stream.state) for stream in streams]).table("leaks")
     return pack(counts_of(leaks, world_size))
 
 

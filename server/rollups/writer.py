@@ -29,6 +29,7 @@ _MAX_WAITING_EVENTS = 3_000_000
 # Queries count what is not stored yet from its blocks, so a quiet job can be stored seldom.
 _SHORTEST_PERIOD_US = 2_000_000
 _LONGEST_PERIOD_US = 20_000_000
+_PERIOD_US_A_RANK = 60  # each part has a row for every rank
 _EVENTS_A_CHUNK = 40_000  # a chunk costs as much as 15,000 events do, whatever its size
 _EVENTS_A_PART = 30_000
 _MAX_UNSTORED_EVENTS = 8_000_000
@@ -91,9 +92,9 @@ class RollupWriter:
         if self._rounds:
             self._count(now_us, final)
         age_us = abs(now_us - self._stored_us)
-        period_us = max(
-            _SHORTEST_PERIOD_US, levels.bin_us(levels.finest_level(self._job.world_size))
-        )
+        world_size = self._job.world_size
+        bin_us = levels.bin_us(levels.finest_level(world_size))
+        period_us = max(_SHORTEST_PERIOD_US, bin_us, _PERIOD_US_A_RANK * world_size)
         due = self._aggregator.counted > self._stored_chunks and (
             age_us >= _LONGEST_PERIOD_US
             or self._unstored_events >= _MAX_UNSTORED_EVENTS

@@ -58,7 +58,7 @@ def read_metrics(store: Store, since_us: int, max_jobs: int, team: str | None) -
         found = defaultdict(list)
         for job_id, body in connection.execute(bodies.order_by(findings.c.place)):
             found[job_id].append(msgspec.json.decode(body, type=OpenFinding))
-        dropped = Reader(connection, freshness, store.block_loader()).dropped
+        dropped = Reader(connection, freshness, store.block_loader(), store.metadata_cache).dropped
         waiting = sa.select(sa.func.count()).select_from(outbox.join(jobs))
         waiting = waiting.where(outbox.c.due_us.is_not(None), of_team(team))
         return DatabaseMetrics(

@@ -1,12 +1,13 @@
 """The store's queries. One reader sees one moment of the database."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
 import sqlalchemy as sa
 
+from rankwatch.matching.groups import Groups
 from rankwatch.protocol.metadata import (
     METADATA_KINDS,
     METADATA_TYPES,
@@ -24,10 +25,12 @@ from rankwatch.server.incidents import LOST_EVENTS, Incident, Reason
 from rankwatch.server.store.block_index import PAGE_BLOCKS, BlockIndex
 from rankwatch.server.store.bulk import read_rows
 from rankwatch.server.store.jobs import Freshness, JobReader, is_named
+from rankwatch.server.store.metadata_cache import MetadataCache
 from rankwatch.server.store.range_summaries import RangeSummary, read_summaries
 from rankwatch.server.store.rollups import RollupReader
 from rankwatch.server.store.rows import Block, Job, StoredMetadata, Stream
 from rankwatch.server.store.schema import (
+    HAS_LOSSES,
     blocks,
     incidents,
     jobs,
@@ -39,6 +42,7 @@ from rankwatch.server.store.segments.loader import BlockLoader
 from rankwatch.server.store.summaries import SummaryReader
 
 SomeMetadata = TypeVar("SomeMetadata", bound=Metadata)
+_Value = TypeVar("_Value")
 
 _METADATA_DECODERS = {kind: msgspec.json.Decoder(each) for kind, each in METADATA_TYPES.items()}
 _STREAMS = sa.select(*streams.c["stream", "host", "taken_us", "offset_us", "behind", "state"])
@@ -49,11 +53,24 @@ _METADATA = sa.select(
 )
 
 
+class JobGroups(NamedTuple):
+    """With the groups that the members of NCCL's communicators make up."""
+
+    by_id: dict[int, Group]
+    slots: Groups
+    communicators: Communicators
+
+
 class Reader:
     def __init__(
-        self, connection: sa.Connection, freshness: Freshness, loader: BlockLoader
+        self,
+        connection: sa.Connection,
+        freshness: Freshness,
+        loader: BlockLoader,
+        cache: MetadataCache,
     ) -> None:
         self._connection = connection
+        self._cache = cache
         self.freshness = freshness
         self.jobs = JobReader(connection, freshness)
         self.rollups = RollupReader(connection)
@@ -91,8 +108,8 @@ class Reader:
     def dropped(self, job_id: int) -> dict[str, int]:
         """Lost events by reason, without the reasons that lost none."""
         total: Counter[str] = Counter()
-        query = sa.select(streams.c.dropped, sa.func.count()).where(streams.c.job_id == job_id)
-        for text, hosts in self._connection.execute(query.group_by(streams.c.dropped)):
+        query = sa.select(streams.c.dropped).where(streams.c.job_id == job_id, HAS_LOSSES)
+        for (text,), hosts in Counter(read_rows(self._connection, query)).items():
             total.update({key: hosts * each for key, each in msgspec.json.decode(text).items()})
         total.update(
             {key: each.count for key, each in self.incidents(job_id).items() if key in LOST_EVENTS}
@@ -123,11 +140,15 @@ class Reader:
             query = query.where(metadata.c.key >= first, metadata.c.key < after)
         return self._metadata(query)
 
-    def groups(self, job_id: int) -> tuple[dict[int, Group], Communicators]:
-        """The groups by id, with those that the members of NCCL's communicators make up."""
-        communicators = Communicators(each.entry for each in self.metadata_of(job_id, Member))
-        named = [each.entry for each in self.metadata_of(job_id, Group)]
-        return {group.id: group for group in (*communicators.groups, *named)}, communicators
+    def cached(
+        self, job: Job, compute: Callable[["Reader", Job], _Value], *types: type[Metadata]
+    ) -> _Value:
+        """What `compute` makes of the metadata of these types. It is shared: do not change it."""
+        kinds = [METADATA_KINDS[each] for each in types]
+        return self._cache.get(self._connection, job.id, kinds, compute, lambda: compute(self, job))
+
+    def groups(self, job: Job) -> JobGroups:
+        return self.cached(job, _read_groups, Group, Member)
 
     def blocks(
         self, job_id: int, after: int = 0, rank: int | None = None, *, until: int | None = None
@@ -185,6 +206,13 @@ class Reader:
             StoredMetadata(_METADATA_DECODERS[kind].decode(body), stream, offset_us)
             for kind, body, stream, offset_us in read_rows(self._connection, query)
         ]
+
+
+def _read_groups(reader: Reader, job: Job) -> JobGroups:
+    communicators = Communicators(each.entry for each in reader.metadata_of(job.id, Member))
+    named = [each.entry for each in reader.metadata_of(job.id, Group)]
+    by_id = {group.id: group for group in (*communicators.groups, *named)}
+    return JobGroups(by_id, Groups(by_id.values(), job.world_size), communicators)
 
 
 def _position_of(job_id: int) -> sa.ScalarSelect[int]:

@@ -6,8 +6,8 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from rankwatch.protocol.batch import Clock, HostState, Origin, decode_state, inflate_state
-from rankwatch.protocol.blocks import decode_blocks
+from rankwatch.protocol.batch import Clock, HostState, Origin, decode_state
+from rankwatch.protocol.blocks import decode_blocks, inflate_again
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import Metadata
 from rankwatch.protocol.teams import NO_TEAM
@@ -74,7 +74,7 @@ class Stream(NamedTuple):
         return decode_state(self.state)
 
     def report(self) -> Report:
-        packed_state = inflate_state(self.state)
+        packed_state = inflate_again(self.state)
         return Report(self.host, packed_state, self.taken_us, self.offset_us, self.behind)
 
 

@@ -45,6 +45,8 @@ jobs = sa.Table(
     sqlite_autoincrement=True,
 )
 
+HAS_LOSSES = sa.text("dropped <> '{}'")
+
 # One row an agent: its latest state.
 streams = sa.Table(
     "streams",
@@ -62,8 +64,9 @@ streams = sa.Table(
     sa.Column("offset_sample_us", sa.BigInteger, nullable=False),
     sa.Column("last_number", sa.BigInteger),  # the highest among its blocks
     sa.Column("behind", sa.Boolean, nullable=False),
-    sa.Column("dropped", sa.Text, nullable=False),  # JSON: events by reason
+    sa.Column("dropped", sa.Text, nullable=False),  # JSON: events by reason; zeros may be left out
     sa.Column("state", sa.LargeBinary, nullable=False),  # as sent
+    sa.Index("streams_with_losses", "job_id", sqlite_where=HAS_LOSSES, postgresql_where=HAS_LOSSES),
 )
 
 metadata = sa.Table(

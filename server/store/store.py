@@ -24,6 +24,7 @@ from rankwatch.server.store.errors import (
 from rankwatch.server.store.incidents import write_incidents
 from rankwatch.server.store.ingest import AttemptWriter
 from rankwatch.server.store.jobs import Freshness
+from rankwatch.server.store.metadata_cache import MetadataCache
 from rankwatch.server.store.range_summaries import SummaryOf, delete_summaries, write_summaries
 from rankwatch.server.store.reader import Reader
 from rankwatch.server.store.rows import Job, Steps, ValidBatch, WriteResult
@@ -39,6 +40,7 @@ class Store:
 
     def __init__(self, database: Database) -> None:
         self.database = database
+        self.metadata_cache = MetadataCache()
         self.objects: ObjectStore | None = None  # set by --blocks
         self.outbox_body: BodyOf | None = None  # if set, each saved transition queues messages
         self.has_own_webhook = False  # whether one goes to the server's, besides the team's
@@ -68,7 +70,9 @@ class Store:
     def reading(self, patience_s: float = PATIENCE_S) -> Iterator[Reader]:
         """A reader that waits for the object store for `patience_s` in all."""
         with self.database.reading() as connection:
-            yield Reader(connection, self.freshness(), self.block_loader(patience_s))
+            yield Reader(
+                connection, self.freshness(), self.block_loader(patience_s), self.metadata_cache
+            )
 
     def block_loader(self, patience_s: float = PATIENCE_S) -> BlockLoader:
         return BlockLoader(self.database, self.objects, patience_s)

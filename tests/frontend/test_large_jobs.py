@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rankwatch.protocol.metadata import Connection, Site
-from rankwatch.protocol.vocabulary import Op
+from rankwatch.protocol.vocabulary import Dtype, Op
 from tests.frontend import chart
 from tests.support.batches import WORLD, Host, event, lane, monotonic_us, open_event
 
@@ -61,6 +61,32 @@ def test_one_culprit_stands_out_among_a_thousand_ranks(page, server):
     page.get_by_role("button", name="Zoom to rank 777").click()
     chart.wait_for_plot(page, "plot.layout.yaxis.ticktext.at(-1) === 'rank 783'")
     assert chart.rows_of(page, "hung") == set(range(16)) - {9}
+
+
+def test_a_huge_jobs_timeline_opens_at_its_hang_and_offers_the_root_cause(page, server):
+    culprit, since_us = 777, monotonic_us() - 30_000_000
+    job = Host().job
+    hosts = [Host(job, range(n, n + 1024), 3072, name=f"node-{n}") for n in range(0, 3072, 1024)]
+    for host in hosts:
+        rows = [event(rank, 1, since_us - 500_000) for rank in host.ranks]
+        host.send(
+            server, [row | {"dtype": Dtype.INT32} if row["rank"] == 5 else row for row in rows]
+        )
+
+    def report():
+        for host in hosts:
+            waiting = [open_event(rank, 2, since_us) for rank in host.ranks if rank != culprit]
+            lanes = [lane(rank, 1 + (rank != culprit), 1) for rank in host.ranks]
+            host.send(server, open=waiting, lanes=lanes, metadata=[])
+
+    health = server.wait_for_health(job, lambda health: len(health["findings"]) == 2 or report())
+    assert [each["culprits"] for each in health["findings"]] == [[culprit], [5]]
+    asked = []
+    page.on("request", lambda request: "/timeline?" in request.url and asked.append(request.url))
+    page.goto(f"{server.url}/jobs/{job}")
+    expect(page.get_by_role("button", name="Zoom to rank 777")).to_be_visible()
+    expect(page.get_by_text("Around where the job stopped")).to_be_visible()
+    assert "start_us" in asked[0]
 
 
 def test_troubled_connections_come_first_among_many(page, server):

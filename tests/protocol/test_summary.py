@@ -12,6 +12,7 @@ from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import Group
 from rankwatch.protocol.summary import Joined
 from rankwatch.server.analysis import JobState, Limits
+from rankwatch.server.analysis.matching.summary_matcher import Arrived
 from rankwatch.server.ingest.validate import check_together, unpack
 from rankwatch.server.rollups.aggregator import Aggregator
 from tests.support.batches import Host, event
@@ -67,8 +68,8 @@ def test_a_damaged_summary_is_refused_or_harmless():
             joined = checked(replace(batch, blocks=parts), uses_summaries=True)[1]
             state = JobState(4, Limits(), (), 0)
             state.observe_metadata(batch.metadata)
-            state.observe_summary(joined.shift_times(np.array([10**15])), 1, 0)
-            Aggregator(4).add_summary(state.settle_summaries(1).finished, state.groups)
+            state.observe_summaries([Arrived([joined.shift_times(np.array([10**15]))], 1)], 0)
+            Aggregator(4).add_summary(*state.settle_summaries(1).finished, state.groups)
             state.judge(10**15)
             accepted += 1
     assert 50 < accepted < 350

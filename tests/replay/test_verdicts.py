@@ -13,6 +13,7 @@ from rankwatch.protocol.blocks import decode_blocks, encode_block
 from rankwatch.protocol.metadata import Process
 from rankwatch.protocol.tables import LOSS_REASONS
 from rankwatch.server.analysis import JobState
+from rankwatch.server.analysis.matching.summary_matcher import Arrived
 from rankwatch.server.ingest.validate import check_together, unpack
 from tests.demo import observing
 from tests.nccl.observation import NcclObservation, check_verdict
@@ -47,7 +48,8 @@ class AsSummaries:
             if blocks:
                 unpacked = unpack(encode_batch(sent))
                 joined = check_together([unpacked], uses_summaries=True)[1]
-                state.observe_summary(joined.shift_times(np.array([offset_us])), 0, now_us)
+                summary = joined.shift_times(np.array([offset_us]))
+                state.observe_summaries([Arrived([summary], 0)], now_us)
                 self._is_waiting = True
 
     def settle(self, state, now_us):

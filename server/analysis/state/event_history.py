@@ -45,9 +45,9 @@ class EventHistory:
         self.pace.add(events, blocked, complete)
         self.rhythm.add(events)
 
-    def add_sums(self, summary: BlockSummary) -> None:
+    def add_sums(self, summary: BlockSummary, groups: Groups) -> None:
         """Takes a summary whose calls have all been settled."""
-        self.member_totals.add_summary(summary)
+        self.member_totals.add_summary(summary, groups)
         self.work.add_summary(summary)
         self.pace.add_summary(summary)
         self.rhythm.add(Events.of(summary.followed))

@@ -22,7 +22,7 @@ class Report(NamedTuple):
     """One stream's state. Its times are the host's; `offset_us` moves them to the server's."""
 
     host: str
-    packed_state: bytes
+    packed_state: memoryview
     taken_us: int
     offset_us: int
     behind: bool

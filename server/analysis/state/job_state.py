@@ -28,14 +28,18 @@ from rankwatch.protocol.metadata import (
     Stack,
 )
 from rankwatch.protocol.names import count_ranks
-from rankwatch.protocol.summary import BlockSummary
 from rankwatch.protocol.tables import Table
 from rankwatch.protocol.vocabulary import Activity, Op, State
 from rankwatch.server.analysis.engine import analyze
 from rankwatch.server.analysis.findings import Finding, Limits, Record, Verdict
 from rankwatch.server.analysis.kill_planner import KillPlanner
 from rankwatch.server.analysis.lifecycle import FindingHistory
-from rankwatch.server.analysis.matching.summary_matcher import Progress, SummaryMatcher
+from rankwatch.server.analysis.matching.summary_matcher import (
+    Arrived,
+    Map,
+    Progress,
+    SummaryMatcher,
+)
 from rankwatch.server.analysis.state.call_stacks import CallStacks
 from rankwatch.server.analysis.state.communicators import Communicators
 from rankwatch.server.analysis.state.event_history import EventHistory
@@ -104,7 +108,8 @@ class JobState:
     ) -> None:
         """Takes a host's state. Its times are the host's; `offset_us` moves them to the
         server's."""
-        self.observe_report(stream, Report(host, pack_state(state), taken_us, offset_us, behind))
+        packed_state = memoryview(pack_state(state))
+        self.observe_report(stream, Report(host, packed_state, taken_us, offset_us, behind))
 
     def observe_report(self, stream: str, report: Report) -> None:
         known_us = self._report_of_stream.get(stream, report).taken_us
@@ -189,21 +194,22 @@ class JobState:
             self._new_events, self._has_new_groups = [], False
             self._events.add(events, self._groups, self.reports.heartbeats.host)
 
-    def observe_summary(self, summary: BlockSummary, position: int, now_us: int) -> None:
-        """A large job's events, as their summary. Its calls wait for `settle_summaries`."""
+    def observe_summaries(
+        self, arrived: Sequence[Arrived], now_us: int, map_all: Map = map
+    ) -> None:
+        """A large job's events, as summaries. Their calls wait for `settle_summaries`."""
         self.digest()
-        calls = self._communicators.translate(summary.calls)
-        self._summaries.add(summary, calls, self._groups, position, now_us)
+        self._summaries.add(arrived, self._communicators.translate, self._groups, now_us, map_all)
 
-    def settle_summaries(self, expired_us: int) -> Progress:
+    def settle_summaries(self, expired_us: int, map_all: Map = map) -> Progress:
         """Compares the calls whose peers have come, and those that were observed before a time."""
-        progress = self._summaries.settle(expired_us)
+        progress = self._summaries.settle(expired_us, map_all)
         if len(progress.suspects):
             suspects = self._communicators.translate_events(progress.suspects)
             complete = self._events.compare(suspects, self._groups)
             self.has_news |= progress.has_differences or len(complete) > 0
-        if progress.finished is not None:
-            self._events.add_sums(progress.finished)
+        for summary in progress.finished:
+            self._events.add_sums(summary, self._groups)
         return progress
 
     @property

@@ -9,7 +9,16 @@ import numpy as np
 from rankwatch.matching.arrays import NEVER, distinct, greatest_by, least_by, mask_of
 from rankwatch.matching.lateness import SYMMETRIC_OPS
 from rankwatch.protocol.tables import Column
-from rankwatch.protocol.vocabulary import FIRST_MARK, NO_PEER, Activity, DeviceFlag, Flag, Op, State
+from rankwatch.protocol.vocabulary import (
+    FIRST_MARK,
+    FIRST_POINT_TO_POINT,
+    NO_PEER,
+    Activity,
+    DeviceFlag,
+    Flag,
+    Op,
+    State,
+)
 from rankwatch.server.analysis.findings import SETTLE_US
 from rankwatch.server.analysis.state.blocked_ops import (
     are_point_to_point,
@@ -23,6 +32,7 @@ from rankwatch.server.analysis.state.snapshot import Snapshot
 
 _BATCHED = Flag.DEVICE | Flag.OPAQUE
 _MAX_UNSEEN_HOPS = 64
+_PASSING_US = SETTLE_US // 4
 
 
 class WaitGraph:
@@ -41,6 +51,7 @@ class WaitGraph:
         device_flags = np.ascontiguousarray(snapshot.open["device_flags"])
         self.is_stale = mask_of(rank[device_flags & DeviceFlag.STALE != 0], size)
         blocking, not_entered, certain, unneeded = self._classify(rank, flags, state)
+        blocking &= ~self._find_passing_waits(rank, state)
 
         ops = self.ops = find_blocked_ops(snapshot, blocking, not_entered)
         rows, row_op = ops.rows, ops.row_op
@@ -159,6 +170,23 @@ class WaitGraph:
         self.has_queue = mask_of(rank[device.unstarted & is_own], self.size)
         blocking &= relevant & ~not_entered & ~self.incomplete[rank]
         return blocking, relevant & not_entered, certain, device.unneeded
+
+    def _find_passing_waits(self, rank: Column, state: Column) -> Column:
+        """Marks the waits that had only just begun, in a collective that a member has finished.
+
+        Hosts report at different moments, so a healthy job has them in dozens of collectives of
+        each group. They show nothing, and each would add all of its group to the graph.
+        """
+        snapshot, events, groups = self.snapshot, self.snapshot.open, self.snapshot.groups
+        if not snapshot.has_clock or (self.exits.exited | self.exits.abnormal).any():
+            return np.zeros(len(events), bool)
+        finished = greatest_by(groups.slot_group, snapshot.frontier.finished, len(groups.sizes))
+        group = np.append(groups.slot_group, -1).take(snapshot.open_slot)
+        since_us = np.maximum(events["enqueued_us"], events["started_us"])
+        passing: Column = self.exits.observed_us.take(rank) - since_us < _PASSING_US
+        passing &= (events["op"] < FIRST_POINT_TO_POINT) & (state != State.FAILED)
+        passing &= (events["seq"] > 0) & (events["seq"] <= np.append(finished, 0).take(group))
+        return passing
 
     def _update_all_arrived(self) -> None:
         ops = self.ops

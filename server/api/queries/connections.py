@@ -45,7 +45,7 @@ class ConnectionQuery:
 def read_connections(reader: Reader, job: Job, query: ConnectionQuery) -> schemas.ConnectionList:
     group, phase, paging = query.group, query.phase, query.paging
     chosen = rank_mask(query.ranks, job.world_size) & one_rank_mask(query.rank, job.world_size)
-    groups = reader.groups(job.id)[0]
+    groups = reader.groups(job).by_id
     named = {key for key, each in groups.items() if each.name == group}
     timings = [
         timing

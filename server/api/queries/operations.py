@@ -33,7 +33,7 @@ class Labels:
     """A job's groups and call sites, by id. An event can arrive before its labels."""
 
     def __init__(self, reader: Reader, job: Job) -> None:
-        self.groups, self.communicators = reader.groups(job.id)
+        self.groups, _, self.communicators = reader.groups(job)
         self.sites = CallStacks(each.entry for each in reader.metadata_of(job.id, Site))
 
     def describe(self, row: Row) -> dict[str, Any]:

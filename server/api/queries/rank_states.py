@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rankwatch.matching.arrays import distinct, group_by, mix, run_starts
-from rankwatch.protocol.metadata import Ending
+from rankwatch.protocol.metadata import Ending, Process
 from rankwatch.protocol.tables import Column
 from rankwatch.protocol.vocabulary import Activity
 from rankwatch.server import clock
@@ -154,28 +154,35 @@ def _blame(finding: Finding) -> schemas.RankState:
 def read_hosts(reader: Reader, job: Job, limits: Limits, paging: Paging) -> schemas.HostList:
     reports, states = read_rank_reports(reader, job), RankStates(reader, job, limits)
     names = [*(stream.host for stream in reports.streams), None]
-    by_host: dict[str | None, list[int]] = {}
-    edges = [*run_starts(reports.stream).tolist(), job.world_size]
-    for first, after in pairwise(edges):
-        by_host.setdefault(names[reports.stream[first]], []).extend(range(first, after))
-    words, steps = states.of_all(reports).tolist(), reports.heartbeats["step"].tolist()
-    activities = [_ACTIVITIES[code] for code in reports.heartbeats["activity"].tolist()]
+    by_host: dict[str | None, list[slice]] = {}
+    firsts = run_starts(reports.stream)
+    stretches = map(slice, firsts.tolist(), [*firsts[1:].tolist(), job.world_size])
+    for stream, stretch in zip(reports.stream.take(firsts).tolist(), stretches, strict=True):
+        by_host.setdefault(names[stream], []).append(stretch)
+    by_rank: dict[str, list[Any]] = {
+        "ranks": list(range(job.world_size)),
+        "states": states.of_all(reports).tolist(),
+        "activities": np.array(_ACTIVITIES, object).take(reports.heartbeats["activity"]).tolist(),
+        "steps": reports.heartbeats["step"].tolist(),
+    }
     reported_us = reports.reported_us.tolist()
-    hosts = [
-        schemas.Host(
-            host=host,
-            reported_us=None if host is None else max(reported_us[rank] for rank in ranks),
-            ranks=ranks,
-            states=[words[rank] for rank in ranks],
-            activities=[activities[rank] for rank in ranks],
-            steps=[steps[rank] for rank in ranks],
-        )
-        for host, ranks in paging.of(list(by_host.items()))
-    ]
+
+    def describe(host: str | None, own: list[slice]) -> schemas.Host:
+        fields = {name: column[own[0]] for name, column in by_rank.items()}
+        for stretch in own[1:]:
+            for name, column in by_rank.items():
+                fields[name] += column[stretch]
+        latest_us = None if host is None else max([reported_us[each.start] for each in own])
+        return schemas.Host(host=host, reported_us=latest_us, **fields)
+
     return schemas.HostList(
         world_size=job.world_size,
-        counts=Counter(words),
-        hooks=reader.jobs.hooks(job.id),
-        hosts=hosts,
+        counts=Counter(by_rank["states"]),
+        hooks=reader.cached(job, _count_hooks, Process),
+        hosts=list(starmap(describe, paging.of(list(by_host.items())))),
         next_cursor=paging.next_cursor(len(by_host)),
     )
+
+
+def _count_hooks(reader: Reader, job: Job) -> dict[str, int]:
+    return reader.jobs.hooks(job.id)

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from rankwatch.matching.arrays import mask_of
-from rankwatch.protocol.metadata import Ending, Handling, Process, Stack
+from rankwatch.protocol.metadata import Ending, Group, Handling, Member, Process, Stack
 from rankwatch.protocol.names import parse_ranks
 from rankwatch.protocol.tables import EVENT, LOSS_REASONS, Table
 from rankwatch.protocol.vocabulary import FIRST_LIFECYCLE, LaneFlag, LaneKind, LeakKind
@@ -177,13 +177,12 @@ def read_groups(
     reader: Reader, job: Job, search: str | None, rank: int | None, paging: Paging
 ) -> schemas.GroupList:
     wanted = (search or "").lower()
-    found = []
-    for group in reader.groups(job.id)[0].values():
-        runs = parse_ranks(group.members)
-        is_named = wanted in group.name.lower() or wanted in group.description.lower()
-        if is_named and (rank is None or any(rank in run for run in runs)):
-            found.append((sum(map(len, runs)), group))
-    found.sort(key=lambda each: (-each[0], len(each[1].name), each[1].name, each[1].id))
+    found = [
+        (size, group)
+        for size, group in reader.cached(job, _sized_groups, Group, Member)
+        if wanted in group.name.lower() or wanted in group.description.lower()
+        if rank is None or any(rank in run for run in parse_ranks(group.members))
+    ]
     return schemas.GroupList(
         groups=[
             schemas.GroupInfo(
@@ -198,3 +197,10 @@ def read_groups(
         ],
         next_cursor=paging.next_cursor(len(found)),
     )
+
+
+def _sized_groups(reader: Reader, job: Job) -> list[tuple[int, Group]]:
+    """The largest first."""
+    groups = reader.groups(job).slots
+    sized = zip(groups.sizes.tolist(), groups.metadata, strict=True)
+    return sorted(sized, key=lambda each: (-each[0], len(each[1].name), each[1].name, each[1].id))

@@ -6,7 +6,6 @@ A window that few blocks cover is read from them. Any other comes from the rollu
 import numpy as np
 
 from rankwatch.matching.blocked_time import BlockedTime, is_timed, starts_of
-from rankwatch.matching.groups import Groups
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.names import format_ranks
 from rankwatch.protocol.tables import Column, Table
@@ -59,7 +58,7 @@ class TimelineReader:
         self._start_us, self._end_us = start_us, end_us
         self._windows = WindowReader(reader, job)
         self._rollups = self._windows.rollups
-        self._groups = Groups(labels.groups.values(), job.world_size)
+        self._groups = reader.groups(job).slots
         self._transfer_times = TransferTimes(reader, job, self._groups, self._rollups)
         self._open_records = reader.jobs.open_records(job.id)
         self._marks: list[Marks] = []

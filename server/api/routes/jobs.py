@@ -60,6 +60,7 @@ _FORMATS = {
     "csv": (write_csv, "text/csv", "csv"),
     "dumps": (write_dumps, "application/zip", "zip"),
 }
+_HOSTS_A_PAGE = 1 << 15  # each page reads the states of all hosts
 
 router = APIRouter(prefix="/api/v1/jobs", tags=["jobs"], responses=documented(404, 409, 422, 503))
 
@@ -145,7 +146,9 @@ def connections(
 
 @router.get("/{job:path}/hosts")
 def hosts(
-    request: Request, requested: RequestedJob, paging: Annotated[Paging, paged(MAX_PAGE)]
+    request: Request,
+    requested: RequestedJob,
+    paging: Annotated[Paging, paged(_HOSTS_A_PAGE, _HOSTS_A_PAGE)],
 ) -> schemas.HostList:
     """The state of every rank, by host, in few bytes."""
     with requested as (reader, job):

@@ -138,10 +138,12 @@ class Paging:
         return str(self.slice.stop) if self.slice.stop < total else None
 
 
-def paged(default_limit: int) -> Any:
+def paged(default_limit: int, most: int = MAX_PAGE) -> Any:
     """The dependency that makes a `Paging` from the parameters `limit` and `cursor`."""
 
-    async def paging(limit: Limit = default_limit, cursor: PageCursor = None) -> Paging:
+    async def paging(
+        limit: Annotated[int, Query(ge=1, le=most)] = default_limit, cursor: PageCursor = None
+    ) -> Paging:
         return Paging(cursor, limit)
 
     return Depends(paging)

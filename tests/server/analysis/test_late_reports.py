@@ -7,6 +7,8 @@ from rankwatch.protocol import tables
 from rankwatch.protocol.columns import Events
 from rankwatch.protocol.metadata import Loss
 from rankwatch.protocol.vocabulary import Dtype, Op, State
+from rankwatch.server.analysis import Limits
+from rankwatch.server.analysis.context import Context
 from rankwatch.server.analysis.matching import differences
 from tests.server.analysis.scene import Scene, us
 
@@ -94,3 +96,26 @@ def test_a_job_is_not_healthy_while_a_rank_with_gaps_stands_still():
     scene.heartbeats[0]["incomplete"] = 1
     assert scene.wait(5).status == "healthy"
     assert scene.wait(6).status == "unknown"
+
+
+def test_the_waits_of_hosts_that_report_at_different_moments_do_not_fill_the_graph():
+    """Each host last reported just after it entered another collective."""
+    scene = Scene(32)
+    for rank in scene.ranks:
+        calls = scene.enter(scene.ranks)
+        scene.unheard = set(scene.ranks) - {rank}
+        scene.report()
+        scene.now += 0.01
+        scene.finish(calls)
+    context = Context(scene.job_state.snapshot(), us(scene.now), Limits())
+    assert context.waits.seq.tolist() == [32]
+
+
+def test_a_wait_that_its_peers_have_left_counts_once_it_lasts():
+    scene = Scene(4)
+    calls = scene.enter(scene.ranks)
+    scene.finish(calls[:3])
+    scene.enter(range(3))
+    scene.wait(0.1)
+    scene.wait(12)
+    assert [culprits for _, culprits, _ in scene.history] == [[3]]

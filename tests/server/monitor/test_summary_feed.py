@@ -1,5 +1,6 @@
 """A job that is analysed from summaries gets the figures and findings that its events give."""
 
+import os
 import random
 from collections import defaultdict
 
@@ -11,9 +12,10 @@ from rankwatch.protocol.batch import encode_batch
 from rankwatch.protocol.metadata import Group, Site
 from rankwatch.protocol.vocabulary import Dtype, Flag, Op
 from rankwatch.server.analysis import Limits
-from rankwatch.server.analysis.matching import differences
+from rankwatch.server.analysis.matching import differences, summary_matcher
 from rankwatch.server.ingest.handover import Handover
 from rankwatch.server.ingest.validate import check_together, unpack
+from rankwatch.server.monitor import matching_threads
 from rankwatch.server.monitor.event_reader import EventCache
 from rankwatch.server.monitor.loop import Monitor
 from rankwatch.server.monitor.outage import OutageDetector
@@ -109,6 +111,13 @@ class SummarizedRun(Run):
         handover.fill_cache()
 
 
+def use_threads(monkeypatch):
+    """As for a huge job on a machine with three cores: six shards, on three threads."""
+    monkeypatch.setattr(summary_matcher, "_RANKS_A_SHARD", PER_HOST)
+    monkeypatch.setattr(matching_threads, "_RANKS_A_THREAD", PER_HOST)
+    monkeypatch.setattr(os, "cpu_count", lambda: 3)
+
+
 def figures(run):
     """What Performance and the heatmap say, from the rollups alone."""
     assert run.job.settled
@@ -148,6 +157,20 @@ def test_the_totals_and_the_straggler_are_those_of_the_events(each_api, way):
     assert each_api.counters.rollup_events == 2 * len(rows)
 
 
+def test_shards_on_threads_give_the_same_figures(api, monkeypatch):
+    rows, results = training(60, straggler=7), []
+    for is_sharded in (False, True):
+        if is_sharded:
+            use_threads(monkeypatch)
+        run = SummarizedRun(api, "memory")
+        run.run_until(13 * SECOND_US, rows)
+        assert run.named("straggler") == [[7]]
+        run.finish()
+        results.append(figures(run))
+        assert (api.counters.shards_cpu_s > 0) == is_sharded
+    assert results[0] == results[1]
+
+
 @pytest.mark.parametrize("way", ["memory", "store"])
 def test_after_a_restart_each_operation_is_counted_once(api, way):
     rows, run = training(40), SummarizedRun(api, way)
@@ -159,7 +182,7 @@ def test_after_a_restart_each_operation_is_counted_once(api, way):
     assert counted == sum(row["op"] != Op.STEP for row in rows)
 
 
-@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize(("is_late", "is_sharded"), [(False, True), (True, False), (True, True)])
 @pytest.mark.parametrize(
     ("wrong", "culprits"),
     [
@@ -168,9 +191,11 @@ def test_after_a_restart_each_operation_is_counted_once(api, way):
         ({"rank": 3, "op": Op.RECV}, [0, 3]),
     ],
 )
-def test_one_wrong_call_is_named(api, monkeypatch, wrong, culprits, is_late):
+def test_one_wrong_call_is_named(api, monkeypatch, wrong, culprits, is_late, is_sharded):
     """The late host's peers make more calls than may wait for it."""
     monkeypatch.setattr(differences, "_MAX_PENDING_CALLS", 4000)
+    if is_sharded:
+        use_threads(monkeypatch)
     rows, run = training(120), SummarizedRun(api, "memory")
     (row,) = (row for row in rows if row.items() >= (wrong | {"seq": 12}).items())
     row["dtype"] = Dtype.INT32
