@@ -15,6 +15,7 @@ needs_root = pytest.mark.skipif(
 AS_OTHER = [
     *("setpriv", f"--reuid={OTHER_UID}", f"--regid={OTHER_UID}", "--clear-groups"),
     *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
+    "--securebits=+no_setuid_fixup",  # or access(2), which Alembic calls, ignores that capability
 ]
 
 
