@@ -41,7 +41,7 @@ function Tiles({ hosts, roomy, matches }) {
 }
 
 /** @param {import("../job/page.js").ViewProps & {matches?: Matcher}} props */
-export function RankGrid({ health: { world_size }, hosts, hostsFailure, matches }) {
+export function RankGrid({ health: { world_size, findings }, hosts, hostsFailure, matches }) {
   const counts = /** @type {RankState[]} */ (Object.keys(STATES)).flatMap((state) => {
     const count = hosts?.counts[state];
     if (!count) return [];
@@ -55,7 +55,7 @@ export function RankGrid({ health: { world_size }, hosts, hostsFailure, matches 
     ${
       !!shown &&
       (world_size > MAX_TILED_RANKS
-        ? html`<${Mosaic} ...${shown} />`
+        ? html`<${Mosaic} ...${shown} rootCause=${findings.find(({ open }) => open)?.culprits ?? []} />`
         : html`<${Tiles} ...${shown} roomy=${world_size <= MAX_ROOMY_RANKS} />`)
     }
   <//>`;

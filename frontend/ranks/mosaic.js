@@ -13,6 +13,7 @@ import { nameActivity, nameHost, rowsOf, STATES } from "./states.js";
 
 const MAX_PINS = 32;
 const MAX_NAMED_PINS = 3;
+const NAME_PX = 24;
 
 /** Hosts' names differ at their ends. @param {CanvasRenderingContext2D} pen @param {string} name @param {number} roomPx */
 function fitted(pen, name, roomPx) {
@@ -75,31 +76,42 @@ function paint(canvas, { blocks, corner, pitchPx, named, blockPx, heightPx }, wi
   }
 }
 
-/** @param {Layout} layout @param {number} widthPx */
-function pins({ blocks, corner, pitchPx }, widthPx) {
+/** The root cause is named first, and alone if there are too many. @param {Layout} layout @param {number} widthPx @param {Set<number>} rootCause */
+function pins({ blocks, corner, pitchPx }, widthPx, rootCause) {
   const found = blocks.flatMap((block) =>
     block.host.states
       .slice(block.first, block.first + block.count)
-      .flatMap((state, at) => (state === "culprit" ? [{ block, at }] : [])),
+      .flatMap((state, at) =>
+        state === "culprit" ? [{ block, at, rank: block.host.ranks[block.first + at] }] : [],
+      ),
   );
-  return (found.length > MAX_PINS ? [] : found).map(({ block, at }, index) => {
+  const leading = found.filter(({ rank }) => rootCause.has(rank));
+  const all = [...leading, ...found.filter(({ rank }) => !rootCause.has(rank))];
+  const shown = [all, leading].find(({ length }) => length <= MAX_PINS) ?? [];
+  /** @type {number[]} */
+  const namedYs = [];
+  return shown.map(({ block, at, rank }) => {
     const [x, y] = corner(block, at).map((px) => px + (pitchPx - 1) / 2);
-    const rank = block.host.ranks[block.first + at];
-    const apart = index === 0 || block.y - found[index - 1].block.y > 24;
+    const isNamed =
+      namedYs.length < MAX_NAMED_PINS && namedYs.every((other) => Math.abs(y - other) > NAME_PX);
+    if (isNamed) namedYs.push(y);
     return html`<a class="pin ${x > widthPx / 2 ? "leftward" : ""}" href=${rankUrl(rank)}
       aria-label="rank ${rank}" style="left:${x}px; top:${y}px">
-      ${index < MAX_NAMED_PINS && apart && html`<span>rank ${rank} on ${nameHost(block.host.host)}</span>`}
+      ${isNamed && html`<span>rank ${rank} on ${nameHost(block.host.host)}</span>`}
     </a>`;
   });
 }
 
-/** @param {{hosts: Host[], matches?: (host: Host, at: number) => boolean}} props */
-export function Mosaic({ hosts, matches }) {
+/** @param {{hosts: Host[], rootCause: number[], matches?: (host: Host, at: number) => boolean}} props */
+export function Mosaic({ hosts, rootCause, matches }) {
   const [holder, widthPx] = useWidth();
   const canvas = useRef(/** @type {HTMLCanvasElement | null} */ (null));
   const [hover, setHover] = useState(/** @type {RankRow & {x: number, y: number} | null} */ (null));
   const layout = useMemo(() => (widthPx ? layOut(hosts, widthPx) : null), [hosts, widthPx]);
-  const ringed = useMemo(() => layout && pins(layout, widthPx), [layout, location.href]);
+  const ringed = useMemo(
+    () => layout && pins(layout, widthPx, new Set(rootCause)),
+    [layout, rootCause.join(), location.href],
+  );
   useLayoutEffect(() => {
     if (layout && canvas.current) paint(canvas.current, layout, widthPx, matches);
   }, [layout, matches, theme.use()]);

@@ -20,7 +20,7 @@ const MIN_WRITTEN_ROW_PX = 26;
 /** On a narrower chart, a whole label would hide its row. */
 const MIN_WORDY_PX = 520;
 
-/** The rows of culprits, each with its first finding. The root cause leads. @param {Scene} scene @returns {Map<number, Finding>} */
+/** The rows of culprits, each with its first finding. The root cause leads, and is alone if there are too many. @param {Scene} scene @returns {Map<number, Finding>} */
 export function culpritRows({ findings, rowOf, rowCount }) {
   const rows = findings
     .filter((finding) => finding.open)
@@ -28,9 +28,11 @@ export function culpritRows({ findings, rowOf, rowCount }) {
       finding.culprits.map((rank) => /** @type {const} */ ([rowOf.get(rank) ?? -1, finding])),
     )
     .filter(([row]) => row >= 0);
-  if (rows.length > MAX_CULPRITS && rowCount > MAX_CULPRITS) return new Map();
+  const leading = rows.filter(([, finding]) => finding === rows[0][1]);
+  const fits = (/** @type {unknown[]} */ some) => Math.min(some.length, rowCount) <= MAX_CULPRITS;
+  const shown = [rows, leading].find(fits) ?? [];
   // A map keeps a key's first place and its last value.
-  return new Map([...rows, ...rows.toReversed()]);
+  return new Map([...shown, ...shown.toReversed()]);
 }
 
 /** @param {number} rowPx */
@@ -38,11 +40,12 @@ const strideOf = (rowPx) => 2 ** Math.max(0, Math.ceil(Math.log2(MIN_LABELLED_RO
 
 /** The culprits that have room for a label. @param {Scene} scene */
 function namedRows(scene) {
+  /** @type {number[]} */
   const rows = [];
-  for (const row of [...culpritRows(scene).keys()].sort((a, b) => a - b)) {
-    if (row - (rows.at(-1) ?? -Infinity) >= strideOf(scene.rowPx)) rows.push(row);
+  for (const row of culpritRows(scene).keys()) {
+    if (rows.every((other) => Math.abs(row - other) >= strideOf(scene.rowPx))) rows.push(row);
   }
-  return rows;
+  return rows.sort((a, b) => a - b);
 }
 
 /** @param {Scene} scene */

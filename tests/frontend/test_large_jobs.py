@@ -63,30 +63,35 @@ def test_one_culprit_stands_out_among_a_thousand_ranks(page, server):
     assert chart.rows_of(page, "hung") == set(range(16)) - {9}
 
 
-def test_a_huge_jobs_timeline_opens_at_its_hang_and_offers_the_root_cause(page, server):
+@pytest.mark.parametrize("mismatched", [[770], list(range(100))], ids=["beside-it", "many"])
+def test_a_huge_job_opens_at_its_hang_and_names_the_root_cause_first(page, server, mismatched):
     culprit, since_us = 777, monotonic_us() - 30_000_000
     job = Host().job
     hosts = [Host(job, range(n, n + 1024), 3072, name=f"node-{n}") for n in range(0, 3072, 1024)]
+
+    def report(host, *blocks, **fields):
+        waiting = [open_event(rank, 2, since_us) for rank in host.ranks if rank != culprit]
+        lanes = [lane(rank, 1 + (rank != culprit), 1) for rank in host.ranks]
+        host.send(server, *blocks, open=waiting, lanes=lanes, **fields)
+
+    def has_both_findings(health):
+        for host in hosts:
+            report(host, metadata=[])
+        return [each["culprits"] for each in health["findings"]] == [[culprit], mismatched]
+
     for host in hosts:
         rows = [event(rank, 1, since_us - 500_000) for rank in host.ranks]
-        host.send(
-            server, [row | {"dtype": Dtype.INT32} if row["rank"] == 5 else row for row in rows]
-        )
-
-    def report():
-        for host in hosts:
-            waiting = [open_event(rank, 2, since_us) for rank in host.ranks if rank != culprit]
-            lanes = [lane(rank, 1 + (rank != culprit), 1) for rank in host.ranks]
-            host.send(server, open=waiting, lanes=lanes, metadata=[])
-
-    health = server.wait_for_health(job, lambda health: len(health["findings"]) == 2 or report())
-    assert [each["culprits"] for each in health["findings"]] == [[culprit], [5]]
+        other = {"dtype": Dtype.INT32}
+        report(host, [row | other if row["rank"] in mismatched else row for row in rows])
+    server.wait_for_health(job, has_both_findings)
     asked = []
     page.on("request", lambda request: "/timeline?" in request.url and asked.append(request.url))
     page.goto(f"{server.url}/jobs/{job}")
     expect(page.get_by_role("button", name="Zoom to rank 777")).to_be_visible()
     expect(page.get_by_text("Around where the job stopped")).to_be_visible()
     assert "start_us" in asked[0]
+    expect(page.locator(".pin").first).to_have_text("rank 777 on node-0")
+    chart.wait_for_plot(page, "plot.layout.yaxis.ticktext.join().includes('<b>rank 777</b>')")
 
 
 def test_troubled_connections_come_first_among_many(page, server):
