@@ -27,6 +27,10 @@ class FindingHistory:
         silent = (id_ for id_, finding in self._open.items() if finding.kind == "silent")
         return max((self._records[id_].opened_us for id_ in silent), default=0)
 
+    @property
+    def open_culprits(self) -> list[list[int]]:
+        return [finding.culprits for finding in self._open.values()]
+
     def advance(self, diagnosis: Diagnosis, now_us: int) -> Verdict:
         """Opens, updates and closes records to match the diagnosis."""
         earlier = dict(self._open)

@@ -63,6 +63,10 @@ def find_absent_ranks(context: Context) -> AbsentRanks:
         hang_us = np.where(on_device, context.device_still_us, hang_us)
     after_us = context.limits.hang_after_us if context.has_root_cause else context.hang_after_us
 
+    if (pending := root & _may_yet_report(context)).any():
+        is_overdue = (hang_us >= after_us) | (startup_us >= context.startup_after_us)
+        context.is_undecided |= bool((pending & is_overdue).any())
+        root &= ~pending
     absent = overdue(root, hang_us, after_us)
     if (unclear := absent & waits.incomplete & ~unheard).any():
         context.notes.append(
@@ -86,6 +90,23 @@ def find_absent_ranks(context: Context) -> AbsentRanks:
         awaited_us=hang_us,
         awaited_at_startup_us=startup_us,
     )
+
+
+def _may_yet_report(context: Context) -> Column:
+    """The ranks whose first report may be on its way, as the server has only just begun to listen.
+
+    A job can hang while its server is away. Its hosts then come back one after another.
+    """
+    snapshot, exits, limits = context.snapshot, context.exits, context.limits
+    listened_us = context.now_us - snapshot.watching_since_us
+    is_early = 0 <= listened_us < min(limits.silent_after_us, limits.startup_after_us)
+    # A job that is ending may get no later verdict.
+    if not (is_early and snapshot.has_clock) or exits.exited.any():
+        return np.zeros_like(exits.reported)
+    pending: Column = ~exits.reported
+    for culprits in snapshot.open_culprits:
+        pending[culprits] = False
+    return pending
 
 
 def op_awaiting(context: Context, rank: int) -> int:

@@ -309,4 +309,5 @@ class JobState:
             behind=any(report.behind for report in reports),
             watching_since_us=self._watching_since_us,
             known_silent_us=self._history.silence_found_us - self.limits.silent_after_us,
+            open_culprits=self._history.open_culprits,
         )

@@ -182,6 +182,35 @@ def test_a_rank_that_never_reports_is_silent_and_not_stalled():
     assert scene.history == [("silent", [1], True)]
 
 
+def hung_before_the_server_listened(op):
+    """Rank 0 has waited for 100 s, and only its host has reported."""
+    scene = Scene(3, connected=op != Op.RENDEZVOUS)
+    scene.unheard = {1, 2}
+    scene.enter([0, 1], op)
+    scene.now += 100
+    return scene
+
+
+@pytest.mark.parametrize(("op", "kind"), [(Op.ALL_REDUCE, "stall"), (Op.RENDEZVOUS, "startup")])
+def test_hosts_that_reach_the_server_a_moment_later_are_not_blamed(op, kind):
+    scene = hung_before_the_server_listened(op)
+    assert (scene.wait(3).status, scene.history) == ("unknown", [])
+    scene.unheard = set()
+    scene.wait(2)
+    assert scene.history == [(kind, [2], True)]
+
+
+@pytest.mark.parametrize(("op", "kind"), [(Op.ALL_REDUCE, "silent"), (Op.RENDEZVOUS, "startup")])
+def test_hosts_that_never_reach_the_server_are_blamed_and_stay_so_after_its_outage(op, kind):
+    scene = hung_before_the_server_listened(op)
+    scene.wait(12)
+    assert scene.history == [(kind, [1, 2], True)]
+    scene.now += 600
+    for _ in range(12):
+        scene.wait(1)
+        assert scene.history == [(kind, [1, 2], True)]
+
+
 def test_a_quiet_host_that_nobody_waits_for_is_no_hang():
     scene = Scene(2)
     scene.wait(1)
