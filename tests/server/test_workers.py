@@ -38,8 +38,10 @@ def children(server):
 
 
 def is_running(pid):
+    """A process reads as a zombie while its other threads still hold its sockets."""
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        status = Path(f"/proc/{pid}/status").read_text()
+        return not ("State:\tZ" in status and "Threads:\t1\n" in status)
     return False
 
 
