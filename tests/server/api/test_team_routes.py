@@ -10,6 +10,7 @@ from rankwatch.protocol.batch import encode_batch
 from rankwatch.server.api import app
 from rankwatch.server.store import Store
 from tests.support.batches import Host
+from tests.support.server import wait_until
 from tests.support.teams import ADMINISTRATOR, READER, Cluster
 
 JOB = "/api/v1/jobs/{job}"
@@ -67,6 +68,13 @@ def cluster(tmp_path_factory):
             for job in (f"only-{owner}", "train")
         ]
         running.hang(*jobs)
+
+        def is_silent(host, team):
+            findings = running.server.health(host.job, team=team)["findings"]
+            return "silent" in [each["kind"] for each in findings]
+
+        # The hosts report no more. Their silence must not be found between two requests of a test.
+        wait_until(lambda: all(is_silent(*each) for each in jobs))
         yield running
 
 
