@@ -45,7 +45,7 @@ def test_a_team_hears_of_its_jobs_alone_and_the_server_of_all(
         mute.settimeout(60)
         with mute.accept()[0] as waiting:
             cluster.hang(*jobs)
-            wait_until(lambda: alphas.taken and len(receiver.taken) >= 3)
+            wait_until(lambda: alphas.taken and len({each["team"] for each in receiver.taken}) == 3)
             waiting.setblocking(False)  # bravo's first try still waits, so it held up no other
             assert waiting.recv(1 << 16).startswith(b"POST /s3cret")
             assert "team bravo" not in cluster.server.log
