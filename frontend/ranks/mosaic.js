@@ -13,7 +13,7 @@ import { nameActivity, nameHost, rowsOf, STATES } from "./states.js";
 
 const MAX_PINS = 32;
 const MAX_NAMED_PINS = 3;
-const NAME_PX = 24;
+const NAME_HEIGHT_PX = 24;
 
 /** Hosts' names differ at their ends. @param {CanvasRenderingContext2D} pen @param {string} name @param {number} roomPx */
 function fitted(pen, name, roomPx) {
@@ -76,7 +76,7 @@ function paint(canvas, { blocks, corner, pitchPx, named, blockPx, heightPx }, wi
   }
 }
 
-/** The root cause is named first, and alone if there are too many. @param {Layout} layout @param {number} widthPx @param {Set<number>} rootCause */
+/** Rings the culprits, or only the root cause if they are too many, and names the first few. @param {Layout} layout @param {number} widthPx @param {Set<number>} rootCause */
 function pins({ blocks, corner, pitchPx }, widthPx, rootCause) {
   const found = blocks.flatMap((block) =>
     block.host.states
@@ -93,7 +93,8 @@ function pins({ blocks, corner, pitchPx }, widthPx, rootCause) {
   return shown.map(({ block, at, rank }) => {
     const [x, y] = corner(block, at).map((px) => px + (pitchPx - 1) / 2);
     const isNamed =
-      namedYs.length < MAX_NAMED_PINS && namedYs.every((other) => Math.abs(y - other) > NAME_PX);
+      namedYs.length < MAX_NAMED_PINS &&
+      namedYs.every((other) => Math.abs(y - other) > NAME_HEIGHT_PX);
     if (isNamed) namedYs.push(y);
     return html`<a class="pin ${x > widthPx / 2 ? "leftward" : ""}" href=${rankUrl(rank)}
       aria-label="rank ${rank}" style="left:${x}px; top:${y}px">

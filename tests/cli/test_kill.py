@@ -6,13 +6,13 @@ import signal
 import time
 import zipfile
 
-import psutil
 import pytest
 
 from rankwatch.cli.remote import job_path
 from rankwatch.cli.report import format_health
 from tests.support.jobs import RANKWATCH, Job, forked, torchrun, watched
 from tests.support.ports import free_port
+from tests.support.processes import is_running
 from tests.support.server import ServerProcess, wait_until
 
 KILL = ("--hang-after", 1, "--on-hang", "kill", "--kill-after", 1)
@@ -49,10 +49,6 @@ def script_in(folder):
 def archive_of(server, name, **params):
     response = server.request("GET", job_path(name, "export", format="dumps", **params))
     return zipfile.ZipFile(io.BytesIO(response.content))
-
-
-def is_running(pid):
-    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 def test_torchrun_restarts_a_job_whose_rank_was_stopped(tmp_path):

@@ -29,20 +29,13 @@ from rankwatch.server.workers.outages import CombinedOutages, WorkerOutages, cre
 from rankwatch.server.workers.shared_state import SharedAvailability, SharedCounters, create_rows
 from tests.server.test_database_outages import stall_until_hung
 from tests.support.batches import Host, event
+from tests.support.processes import is_running
 from tests.support.server import ServerProcess, wait_until
 
 
 def children(server):
     pid = server.process.pid
     return [int(each) for each in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
-
-
-def is_running(pid):
-    """A process reads as a zombie while its other threads still hold its sockets."""
-    with contextlib.suppress(OSError):
-        status = Path(f"/proc/{pid}/status").read_text()
-        return not ("State:\tZ" in status and "Threads:\t1\n" in status)
-    return False
 
 
 def owners(server, connections):

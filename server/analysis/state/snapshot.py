@@ -118,7 +118,7 @@ class Snapshot:
     behind: bool = False  # an agent has more to send
     watching_since_us: int = 0  # silence before this was the server's, not a host's
     known_silent_us: int = 0  # but a host that last reported before this had been found silent
-    open_culprits: Sequence[list[int]] = ()  # of each finding that is open
+    open_culprits: Sequence[list[int]] = ()  # by open finding
 
     @property
     def world_size(self) -> int:
