@@ -114,12 +114,12 @@ class PythonObserver:
                 self.works.track(
                     operation,
                     work,
-                    handle=handle,
+                    caller if handle else None,
                     synchronous=synchronous,
                     may_leak=may_leak,
                 )
             elif handle and launch is not None:
-                self.works.track_handle(operation, work, launch, may_leak=may_leak)
+                self.works.track_handle(operation, work, launch, caller, may_leak=may_leak)
         except Exception as error:
             self.recorder.finish(operation, State.UNKNOWN)
             contain(error)
@@ -157,7 +157,7 @@ class PythonObserver:
         group = self._tracker.known_group(process_group)
         launch = self.gpu.batch_ended(group.entry.id, work, error) if group else None
         if launch is not None:
-            self.works.track_handle(launch.task.operations[0], work, launch, may_leak=False)
+            self.works.track_handle(launch.task.operations[0], work, launch, None, may_leak=False)
 
     @guarded
     def aborting(self, process_group: Any) -> None:

@@ -7,17 +7,20 @@ they take the GIL on Gloo's threads, and crash a process that exits with work in
 import functools
 import inspect
 import threading
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import monotonic_ns
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from rankwatch.client.integrations.patching import Function, wrap
 from rankwatch.client.integrations.pytorch.dispatcher import hide_from_dynamo
 from rankwatch.client.recorder.operation import Operation
 from rankwatch.client.recorder.recorder import Recorder
+from rankwatch.client.recorder.thread_frames import current_frames
 from rankwatch.client.safety import guarded
 from rankwatch.protocol.vocabulary import Flag, LeakKind, State
 
@@ -29,6 +32,7 @@ _LONGEST_POLL_S = 0.05
 _POLL_SHARE_OF_AGE = 0.05  # so a polled duration is at most this much too long
 _PAUSE_A_HELD_WORK_S = 30e-6  # with thousands in flight, polling must not hog the GIL
 # The Python object that we hold is the one that the caller gets, but only while we hold it.
+# Nearly every handle is in use by this age, which saves looking at its caller's stack.
 _HANDOVER_NS = 100_000_000
 _COMPLETED = int(State.COMPLETED)  # an enum is slow to look up, to compare and to pack
 
@@ -43,6 +47,18 @@ class Tracked:
     reference: object = None  # weak; its callback says that the caller dropped the handle
     waiters: int = 0
     listener: "Launch | None" = None
+    call: tuple[int, CodeType, int] | None = None  # the caller's thread, code and instruction
+
+    def is_in_call(self) -> bool:
+        """Whether the caller is still in the call that returns the Work."""
+        if self.call is None:
+            return False
+        thread, code, instruction = self.call
+        innermost = current_frames().get(thread)
+        return innermost is not None and any(
+            frame.f_code is code and frame.f_lasti == instruction
+            for frame, _ in traceback.walk_stack(innermost)
+        )
 
 
 class Works:
@@ -66,13 +82,13 @@ class Works:
         self,
         operation: Operation,
         work: Any,
+        caller: FrameType | None,
         *,
-        handle: bool,
         synchronous: bool,
         may_leak: bool,
     ) -> None:
-        """Follow a call on the CPU. `handle` says that the Work goes to Python, not to C++."""
-        recorder = self._recorder
+        """Follow a call on the CPU. `caller` gets the Work, and is None if that stays in C++."""
+        recorder, handle = self._recorder, caller is not None
         flags = Flag.HANDLE * handle
         if not self._can_poll(work, operation):
             flags |= Flag.OPAQUE
@@ -90,23 +106,31 @@ class Works:
             self.by_key[tracked.key] = self._held[tracked.key] = tracked
             return
         recorder.set_flags(operation, flags, 0 if handle and synchronous else Flag.WAITING)
-        self._hold(tracked, work)
+        self._hold(tracked, work, caller)
         if self._poller_is_idle and not (handle and synchronous):
             self._poller_is_idle = False
             self._wake_poller()
 
     def track_handle(
-        self, operation: Operation, work: Any, listener: "Launch | None", *, may_leak: bool
+        self,
+        operation: Operation,
+        work: Any,
+        listener: "Launch | None",
+        caller: FrameType | None,
+        *,
+        may_leak: bool,
     ) -> None:
         """Follow only what the caller does with a Work. On a device, `wait` just orders streams."""
         # The trace owns the operation. A finished copy makes all that we would record of it void.
         copy = replace(operation, finished_ns=operation.enqueued_ns)
         tracked = Tracked(copy, id(work), work, True, may_leak, listener=listener)
-        self._hold(tracked, work)
+        self._hold(tracked, work, caller)
 
-    def _hold(self, tracked: Tracked, work: Any) -> None:
+    def _hold(self, tracked: Tracked, work: Any, caller: FrameType | None) -> None:
         if tracked.awaits_handover:
             thread = threading.get_ident()
+            if caller is not None:  # not the frame itself, which would keep its tensors alive
+                tracked.call = (thread, caller.f_code, caller.f_lasti)
             if (previous := self._latest_of_thread.get(thread)) is not None:
                 previous.awaits_handover = False
                 if previous.operation.flags & Flag.DEVICE:  # it keeps GPU memory alive
@@ -235,7 +259,9 @@ class Works:
             age_ns = monotonic_ns() - operation.enqueued_ns
             if pollable and not operation.finished_ns:
                 youngest_ns = age_ns
-            elif not tracked.awaits_handover or age_ns > _HANDOVER_NS:
+            elif not tracked.awaits_handover or (
+                age_ns > _HANDOVER_NS and not tracked.is_in_call()
+            ):
                 self._release(tracked)
         if youngest_ns is None:
             self._poller_is_idle = True

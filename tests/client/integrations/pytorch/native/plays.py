@@ -16,6 +16,7 @@ import rankwatch
 from rankwatch import collectives
 from rankwatch.client import session
 from rankwatch.client.recorder.call_sites import CodeMap
+from rankwatch.protocol.ring import Word
 from rankwatch.protocol.vocabulary import State
 from tests.support.own_ring import records
 from tests.support.rank_programs import run_programs
@@ -48,6 +49,24 @@ def second_time(rank):
         (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
 
     return [calls_of_ours(step) for _ in range(4)]
+
+
+def slow_to_return(rank):
+    """The poll thread runs between the hook's last line and the caller's getting the handle."""
+    dist.init_process_group("gloo")
+
+    def hold_up(frame, event, argument):
+        if event == "return" and frame.f_code.co_name == "kernel":
+            beats, words = set(), session.current.recorder.writer.words
+            while len(beats) < 3:
+                beats.add(words[Word.HEARTBEAT_NS])
+                time.sleep(0.01)
+
+    sys.setprofile(hold_up)
+    dist.all_reduce(torch.ones(1), async_op=True).wait()
+    dist.reduce_scatter(torch.ones(1), [torch.ones(1)] * 2, async_op=True).wait()
+    (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+    sys.setprofile(None)
 
 
 def gil_held(rank):

@@ -10,7 +10,7 @@ from tests.support.program_runner import ProgramRunner
 PLAYS = [
     "second_time:2", "gil_held:2", "frameless_thread:1", "signal_inside_the_hook:1",
     "methods_as_unwatched:1", "beside_the_library:2", "many_groups:1", "another_job:2",
-    "stacks_of_threads:1",
+    "stacks_of_threads:1", "slow_to_return:2",
 ]  # fmt: skip
 
 
@@ -32,6 +32,10 @@ def test_the_native_hook_calls_python_only_for_what_is_new(stage, hook):
     events = stage.finished("second_time:2")
     assert {each["site"].split()[-1] for each in events} == {"second_time", "step"}
     assert {each["state"] for each in events} == {"completed"}
+
+
+def test_a_call_that_is_slow_to_return_has_not_dropped_its_handle(stage):
+    assert [each["state"] for each in stage.finished("slow_to_return:2")] == ["completed"] * 6
 
 
 def test_the_native_hook_records_an_end_while_the_gil_is_held(stage, hook):
