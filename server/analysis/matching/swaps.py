@@ -2,10 +2,12 @@
 
 Such calls pair up, and mix up their results. Calls from different lines are no fault in themselves,
 as in the two branches of an `if`. So a swap must balance within a few collectives of one step. Two
-lines that once fail to balance are branches, and are never compared again.
+lines that once fail to balance are branches, and are never compared again. So are two lines of one
+function between which ranks keep alternating in a job without steps.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,6 +52,8 @@ class Swap:
     odd: int  # the row of one of those
     pairs: set[int]
     repeats_needed: int
+    may_alternate: bool  # these may be branches, taken in two rounds of a loop
+    latest_seq: int  # of its latest repeat
     repeats: int = 0
 
 
@@ -118,6 +122,11 @@ class Swaps:
                 return
             del self._swaps[dropped]
         first = self._swaps.setdefault(key, swap)
+        if swap.may_alternate and swap.collectives[0]["seq"][0] == first.latest_seq + 1:
+            for pair in swap.pairs:
+                self._note_branches(pair)
+            return
+        first.latest_seq = swap.latest_seq
         first.repeats += 1
         if first.repeats == _ENOUGH_REPEATS:
             pairs = np.array(list(swap.pairs))
@@ -144,9 +153,8 @@ class Swaps:
             return None
         first, is_swapped = next(iter(frames)), np.isin(order, list(frames))
         has_majority = counts[by_size[0]] > counts[first]
-        functions = set(map(function_of, frames[first]))
-        # Two lines of one function are most often the branches of an `if`.
-        are_siblings = len(functions) == 1 and next(iter(functions))[1] != "<lambda>"
+        are_branches = self._are_branches(window, usual, int(rows[first]))
+        are_siblings = are_branches or _are_siblings(frames[first])
         is_adjacent = window[-1].seq - window[0].seq < len(window)
         # Without steps, nothing else shows that the calls belong to one round of the loop.
         in_one_round = is_adjacent or window[0].step > 0
@@ -160,7 +168,17 @@ class Swaps:
             odd=int(rows[first]),
             pairs={each.pair for each in window},
             repeats_needed=REPEATS_IN_DOUBT if doubts else 1,
+            may_alternate=are_branches and not window[0].step,
+            latest_seq=window[-1].seq,
         )
+
+    def _are_branches(self, window: list[_Divergence], *rows: int) -> bool:
+        """Whether two members came by the same stacks, which part within one function."""
+        usual, odd = ([int(each.calls["site"][row]) for each in window] for row in rows)
+        if sorted(map(self._stacks.frames, usual)) != sorted(map(self._stacks.frames, odd)):
+            return False
+        partings = map(self._stacks.outermost_difference, usual, odd)
+        return _are_siblings(frame for parting in partings for frame in parting or ())
 
     def _swapped_frames(self, window: list[_Divergence], usual: int, row: int) -> set[str] | None:
         """The frames of the calls that this member reordered, or None if it made other calls.
@@ -183,6 +201,12 @@ class Swaps:
         """False for a site with a thread and no stack, whose line may be another thread's."""
         entry = self._stacks.entries.get(site)
         return entry is not None and bool(entry.stack or not entry.thread)
+
+
+def _are_siblings(frames: Iterable[str]) -> bool:
+    """Lines of one function are most often the branches of an `if`."""
+    functions = set(map(function_of, frames))
+    return len(functions) == 1 and next(iter(functions))[1] != "<lambda>"
 
 
 def _are_close(earlier: _Divergence, later: _Divergence) -> bool:

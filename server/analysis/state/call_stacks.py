@@ -72,6 +72,10 @@ class CallStacks(Mapping[int, str]):
         pairs = zip(self.frames(one), self.frames(other), strict=False)
         return next((pair for pair in pairs if pair[0] != pair[1]), None)
 
+    def outermost_difference(self, one: int, other: int) -> tuple[str, str] | None:
+        pairs = zip(self.stack(one), self.stack(other), strict=False)
+        return next((pair for pair in pairs if pair[0] != pair[1]), None)
+
     def apart_from(self, site: int, others: Iterable[int]) -> str | None:
         """The telling frame; but if one of the others has it too, the frame where the two part."""
         telling = self.get(site)

@@ -162,6 +162,48 @@ def test_ranks_that_take_turns_in_a_branch_are_healthy(size):
     assert scene.wait(4).records == []
 
 
+DIRECT_BRANCHES = [stack(line) for line in BRANCHES]
+BRANCHES_THAT_CALL = [stack(WRAPPER, LOSS, BRANCHES[0]), stack(WRAPPER, NORM, BRANCHES[1])]
+
+
+@pytest.mark.parametrize("sites", [DIRECT_BRANCHES, BRANCHES_THAT_CALL])
+@pytest.mark.parametrize("size", [2, 3, 5])
+@pytest.mark.parametrize("between", [[], [stack(ACCURACY)]])
+def test_ranks_that_alternate_between_branches_without_steps_are_healthy(sites, size, between):
+    scene = Scene(size)
+    for _ in range(8):
+        for turn in range(4):
+            play(scene, [[sites[(turn + rank) % 2], *between] for rank in range(size)])
+        play(scene, [[stack(TRAIN)]] * size)
+        scene.wait(3)
+    scene.wait(4)
+    assert scene.history == []
+
+
+@pytest.mark.parametrize("sites", [DIRECT_BRANCHES, BRANCHES_THAT_CALL])
+@pytest.mark.parametrize("has_steps", [False, True])
+def test_branches_in_another_order_in_every_round_are_a_mismatch(sites, has_steps):
+    scene, end = Scene(3), [] if has_steps else [stack(ACCURACY)]
+    for step in range(1, 8):
+        play(scene, [sites + end, sites + end, sites[::-1] + end], step=step * has_steps)
+    scene.wait(4)
+    assert scene.history == [("mismatch", [2], True)]
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        (metrics(LOSS, NORM), metrics(NORM, LOSS)),
+        (BRANCHES_THAT_CALL, [stack(WRAPPER, NORM, LOOP), stack(WRAPPER, LOSS, OTHER_LOOP)]),
+    ],
+)
+def test_a_loop_of_only_the_swapped_calls_is_a_mismatch_without_steps(usual, odd):
+    scene = Scene(3)
+    play(scene, [usual * 10, usual * 10, odd * 10])
+    scene.wait(4)
+    assert scene.history == [("mismatch", [2], True)]
+
+
 def test_calls_that_alternate_from_step_to_step_are_healthy():
     scene, sites = Scene(3), metrics(LOSS, NORM)
     for step in range(1, 20):
