@@ -15,6 +15,8 @@
     if (status) printf("%s: %d\n", #call, status), exit(70); \
   } while (0)
 
+int rigHold(cudaStream_t stream);
+
 enum { COUNT = 1024 };
 static const char* scenario;
 static int rank, size;
@@ -112,6 +114,10 @@ static void run(void) {
     }
   }
   if (is_last && (is("stall") || is("all_to_all"))) pause();
+  if (is_last && is("hung_kernel")) {
+    OK(rigHold(stream));
+    synchronize();
+  }
   if (is_last && is("killed")) sleep(1), raise(SIGKILL);
   if (is_last && is("mismatch")) {
     OK(ncclAllGather(data, other, COUNT, ncclFloat32, world, stream));

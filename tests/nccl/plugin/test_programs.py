@@ -96,6 +96,14 @@ def test_a_c_program_gets_its_verdict(findings, name):
     assert (finding["kind"], finding["culprits"]) == (case.kind, case.culprits), finding
 
 
+def test_a_host_that_spins_on_its_hung_kernel_is_named_with_that_as_a_cause(harness, tmp_path):
+    command = [c_program(), "hung_kernel", 2]
+    with watched_job(harness.server, tmp_path, command, {"RIG_SPIN": 1}) as (job, name):
+        finding = only_finding(harness.server, job, name, lambda each: each["kind"] == "busy")
+    assert finding["culprits"] == [1]
+    assert "is computing or waiting for its GPU" in finding["summary"]
+
+
 @pytest.mark.parametrize("binding", [pytest.param("ctypes", marks=pytest.mark.thorough), "cupy"])
 def test_a_python_program_gets_the_line_of_its_stall(harness, tmp_path, binding):
     lines = (HERE / "direct.py").read_text().splitlines()

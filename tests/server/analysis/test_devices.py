@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankwatch.protocol.metadata import DeviceError, Error
+from rankwatch.protocol.metadata import DeviceError, Error, Process
 from rankwatch.protocol.vocabulary import Activity, DeviceFlag, Flag, LaneFlag, LaneKind, Op, State
 from tests.server.analysis.scene import Scene, us
 
@@ -27,6 +27,26 @@ def test_a_stuck_device_is_a_stall_although_its_host_spins():
     assert scene.wait(9).records == []
     assert scene.wait(2).status == "hung"
     assert scene.history == [("stall", [2], True)]
+
+
+@pytest.mark.parametrize(
+    ("versions", "call", "may_spin"),
+    [
+        ({}, RUNNING, True),
+        ({"cupy": "14", "torch": "2"}, RUNNING, True),
+        ({"torch": "2"}, RUNNING, False),
+        ({}, {}, False),
+    ],
+)
+def test_a_host_whose_device_is_not_probed_is_not_said_to_compute(versions, call, may_spin):
+    scene = Scene(2)
+    scene.tell(Process(1, "node", 7, us(1), versions=versions))
+    scene.enter([0], **call)
+    scene.heartbeats[1]["activity"] = Activity.COMPUTING
+    scene.wait(11)
+    assert scene.history == [("busy", [1], True)]
+    assert ("is computing or waiting for its GPU" in scene.finding.summary) == may_spin
+    assert ("hung kernel" in scene.finding.advice) == may_spin
 
 
 def test_the_summary_has_the_first_queued_line_and_puts_no_rank_in_a_foreign_group():
