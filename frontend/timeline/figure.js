@@ -2,7 +2,7 @@
 
 import { axis, timeTicks } from "../plot.js";
 import { colourOf, fadedColourOf } from "../theme.js";
-import { barLabels, culpritRows, lane, rankTicks, rowLabels } from "./labels.js";
+import { barLabels, culpritRows, lane, rankTicks, rowColour, rowLabels } from "./labels.js";
 import { LANE_PX, MARGIN, usPerPx } from "./scene.js";
 import { isSelected } from "./selection.js";
 import { isMark, MAIN_BAND } from "./spans.js";
@@ -93,14 +93,14 @@ export function buildFigure(scene, originUs, widthPx) {
   };
 
   const halfBand = Math.max(0.48, 2.5 / rowPx);
-  const bands = [...culpritRows(scene).keys()].map((row) => ({
+  const bands = [...culpritRows(scene)].map(([row, finding]) => ({
     type: "rect",
     xref: "paper",
     x0: 0,
     x1: 1,
     y0: row - halfBand,
     y1: row + halfBand,
-    line: { color: colourOf("--bad"), width: 1.25 },
+    line: { color: colourOf(rowColour(finding)), width: 1.25 },
   }));
   const marks = lane(scene, xOf, pixelUs);
   return {

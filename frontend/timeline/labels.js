@@ -13,6 +13,8 @@ import { blocking, isMark, isQueued, LOOKS } from "./spans.js";
 const MIN_LABELLED_ROW_PX = 18;
 const MAX_CULPRITS = 64;
 const MAX_FLAGS = 24;
+const MAX_FLAG_SHIFT = 3; // of its width, from its pole
+const FLAG_CHARACTER_PX = 7.5;
 const STEP_LABEL_PX = 76;
 const MIN_STEP_GAP = 0.8; // of a label's room, so that a little jitter drops no label
 const CHARACTER_PX = 7;
@@ -34,6 +36,9 @@ export function culpritRows({ findings, rowOf, rowCount }) {
   // A map keeps a key's first place and its last value.
   return new Map([...shown, ...shown.toReversed()]);
 }
+
+/** A culprit has its finding's colour, so that a busy rank does not look hung. @param {Finding | undefined} finding */
+export const rowColour = (finding) => (finding ? `--${toneOf(finding)}` : "--text");
 
 /** @param {number} rowPx */
 const strideOf = (rowPx) => 2 ** Math.max(0, Math.ceil(Math.log2(MIN_LABELLED_ROW_PX / rowPx)));
@@ -57,10 +62,12 @@ export function rankTicks(scene) {
     if (named.every((culprit) => Math.abs(culprit - row) >= Math.max(1, 0.6 * stride)))
       rows.push(row);
   }
-  const marked = `<span style="color:${colourOf("--bad")}"><b>`;
+  const culprits = culpritRows(scene);
   /** @param {number} row */
   const label = (row) =>
-    named.includes(row) ? `${marked}rank ${ranks[row]}</b></span>` : `rank ${ranks[row]}`;
+    named.includes(row)
+      ? `<span style="color:${colourOf(rowColour(culprits.get(row)))}"><b>rank ${ranks[row]}</b></span>`
+      : `rank ${ranks[row]}`;
   return { tickvals: rows, ticktext: rows.map(label) };
 }
 
@@ -110,7 +117,7 @@ export function rowLabels(scene, widthPx) {
   }
   const end = { xref: "paper", x: 1, xanchor: "right", xshift: -8 };
   return [...texts].map(([row, text]) =>
-    label(text, culprits.has(row) ? "--bad" : "--text", { ...end, y: row + 0.07 }),
+    label(text, rowColour(culprits.get(row)), { ...end, y: row + 0.07 }),
   );
 }
 
@@ -149,6 +156,32 @@ export function barLabels({ pieces, rowPx, stretch }, xOf, pixelUs) {
     text: written.map(({ text }) => escapeLabel(text)),
     textfont: { size: 11, color: written.map(({ colour }) => colourOf(colour)) },
   };
+}
+
+/**
+ * Each finding's label begins at its pole, or beside the labels that are there. The rest get none.
+ * @template {{kind: string, began_us: number}} Flagged
+ * @param {Flagged[]} findings @param {Scene["stretch"]} stretch @param {number} pixelUs
+ */
+function placeFlags(findings, stretch, pixelUs) {
+  /** @type {{finding: Flagged, text: string, fromUs: number, toUs: number}[]} */
+  const placed = [];
+  for (const finding of findings.toSorted((a, b) => a.began_us - b.began_us)) {
+    const [text, atUs] = [spaced(finding.kind).toUpperCase(), finding.began_us];
+    const widthUs = (text.length + 2) * FLAG_CHARACTER_PX * pixelUs;
+    const near = placed.filter(({ toUs }) => toUs > atUs - widthUs);
+    const after = Math.max(atUs, ...near.map(({ toUs }) => toUs));
+    const before = Math.min(atUs, ...near.map(({ fromUs }) => fromUs)) - widthUs;
+    const fromUs = [after, before].find(
+      (us) =>
+        us >= stretch.startUs &&
+        us + widthUs <= stretch.endUs &&
+        Math.abs(us - atUs) <= MAX_FLAG_SHIFT * widthUs &&
+        placed.every((other) => other.toUs <= us || other.fromUs - widthUs >= us),
+    );
+    if (fromUs !== undefined) placed.push({ finding, text, fromUs, toUs: fromUs + widthUs });
+  }
+  return placed;
 }
 
 /**
@@ -211,11 +244,11 @@ export function lane({ timeline, stretch, rowPx, rowCount }, xOf, pixelUs) {
   });
 
   const found = timeline.findings.filter(({ began_us }) => inSight(began_us)).slice(0, MAX_FLAGS);
-  const flags = found.map((finding) =>
-    label(spaced(finding.kind).toUpperCase(), "--card", {
+  const flags = placeFlags(found, stretch, pixelUs).map(({ finding, text, fromUs }) =>
+    label(text, "--card", {
       ...top,
-      x: xOf(finding.began_us),
-      xanchor: stretch.endUs - finding.began_us < 90 * pixelUs ? "right" : "left",
+      x: xOf(fromUs),
+      xanchor: "left",
       bgcolor: colourOf(`--${toneOf(finding)}`),
       font: { color: colourOf("--card"), size: 10, weight: 650 },
     }),

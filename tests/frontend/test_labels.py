@@ -1,7 +1,14 @@
 """Labels that must stay readable and unambiguous."""
 
-from playwright.sync_api import Page
+import re
+from dataclasses import replace
+from itertools import pairwise
 
+import pytest
+from playwright.sync_api import Page, expect
+
+from rankwatch.server import clock
+from tests.frontend.planted import plant, record
 from tests.support.server import ServerProcess
 
 
@@ -23,6 +30,31 @@ def test_steps_that_crowd_around_a_pause_get_one_label(page: Page, server: Serve
         pixels,
     )
     assert labels == ["step 2", "step 12"]
+
+
+@pytest.mark.parametrize("ago_us", [2_000_000, 0], ids=["middle", "end"])
+def test_findings_that_begin_together_keep_their_labels_apart(page, server, ago_us):
+    at_us, kinds = clock.now_us() - ago_us, ("straggler", "leak", "slowdown")
+    records = [replace(record(n, kind, n), opened_us=at_us + n) for n, kind in enumerate(kinds, 1)]
+    page.goto(plant(server, *records).url)
+    flags = page.locator(".annotation", has_text=re.compile("STRAGGLER|LEAK|SLOWDOWN"))
+    expect(flags).to_have_count(3)
+    boxes = flags.evaluate_all("all => all.map(each => each.getBoundingClientRect().toJSON())")
+    for left, right in pairwise(sorted(boxes, key=lambda box: box["left"])):
+        assert left["right"] <= right["left"] + 1
+
+
+@pytest.mark.parametrize(("kind", "is_red"), [("busy", False), ("stall", True)])
+def test_only_a_fault_frames_its_rank_in_red(page, server, kind, is_red):
+    page.goto(plant(server, record(1, kind, 2)).url)
+    colour_of = "async name => (await import('/static/theme.js')).colourOf(name)"
+    label = page.locator(".ytick tspan", has_text="rank 2").first
+    colour = page.evaluate(colour_of, "--bad" if is_red else "--warn")
+    expect(label).to_have_attribute("style", re.compile(re.escape(colour)))
+    frames = page.locator(".js-plotly-plot").first.evaluate(
+        "plot => plot.layout.shapes.filter(each => each.type === 'rect')"
+    )
+    assert [each["line"]["color"] for each in frames] == [colour]
 
 
 def test_a_moment_of_another_year_says_which(page: Page, server: ServerProcess) -> None:

@@ -31,6 +31,7 @@ from tests.server.test_database_outages import stall_until_hung
 from tests.support.batches import Host, event
 from tests.support.processes import is_running
 from tests.support.server import ServerProcess, wait_until
+from tests.support.teams import Cluster
 
 
 def children(server):
@@ -54,11 +55,13 @@ def owners(server, connections):
     return [pid_of_link.get(f"socket:[{inode_of_port.get(port)}]") for port in ports]
 
 
-def ask(connection, method, path, body=None):
+def ask(connection, method, path, body=None, token=None):
     """The status, after connecting again if need be, as an agent does."""
     while True:
         try:
-            connection.request(method, path, body)
+            connection.request(
+                method, path, body, {"Authorization": f"Bearer {token}"} if token else {}
+            )
             with connection.getresponse() as response:
                 response.read()
             return response.status
@@ -120,6 +123,30 @@ def test_workers_share_one_job_and_one_that_dies_is_replaced(tmp_path, location)
     assert not any(map(is_running, processes))
     assert "ended with signal 9; starting another" in server.log
     assert "Traceback" not in server.log
+
+
+def test_every_worker_keeps_to_a_new_token_and_to_its_revocation(tmp_path):
+    with Cluster(tmp_path, "--workers", "2") as cluster, contextlib.ExitStack() as stack:
+        server, by_worker = cluster.server, {}
+
+        def reaches_both():
+            connection = http.client.HTTPConnection("127.0.0.1", server.port, 60)
+            ask(stack.enter_context(closing(connection)), "GET", "/healthz")
+            by_worker.update((pid, connection) for pid in owners(server, [connection]) if pid)
+            return len(by_worker) == 2
+
+        def statuses(method, path):
+            return {ask(each, method, path, token=new["token"]) for each in by_worker.values()}
+
+        for team in ("alpha", "beta"):
+            cluster.send(Host(f"{team}-job"), team)
+        wait_until(reaches_both)
+        new = cluster.create_token("alpha", "read")
+        assert statuses("GET", "/api/v1/jobs/alpha-job/health") == {200}
+        assert statuses("GET", "/api/v1/jobs/beta-job/health") == {404}
+        assert statuses("DELETE", "/api/v1/jobs/alpha-job") == {403}
+        server.request("DELETE", f"/api/v1/tokens/{new['id']}").raise_for_status()
+        wait_until(lambda: statuses("GET", "/api/v1/jobs/alpha-job/health") == {401})
 
 
 def test_no_host_is_silent_for_a_frozen_worker_and_a_new_monitor_judges(tmp_path):
