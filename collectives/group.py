@@ -149,6 +149,6 @@ class GroupState:
         """Closes at exit. A thread left inside Gloo aborts Python, and NCCL waits for ever."""
         error = getattr(sys, "last_value", None)
         if error is not None and (recorder := self._telemetry.recorder) is not None:
-            recorder.report_handling(error)  # before the peers fail because we have left
+            recorder.errors.report_handling(error)  # before the peers fail because we have left
         with contextlib.suppress(CollectiveError):
             self.close_after(error)

@@ -62,7 +62,7 @@ class GroupTelemetry:
             self._count_unrecorded(call, 1)
             return None
         if (in_flight := sys.exc_info()[1]) is not None:
-            recorder.report_handling(in_flight)
+            recorder.errors.report_handling(in_flight)
         site = recorder.sites.find(sys._getframe())
         return recorder.begin(self._group, call, site, flags, phase)
 

@@ -92,7 +92,7 @@ class StreamProbe:
         except CudaError as error:
             self._words[Word.DEVICE_BUSY_NS] = 0
             if error.is_device_fault:
-                self._recorder.report_device_error(error)
+                self._recorder.errors.report_device_error(error)
             return
         # A rank that never communicates from the default stream may train on any of the others.
         main = [probes[key] for key in used & defaults or probes]

@@ -172,7 +172,7 @@ class Trace:
     def note_error(self, error: CudaError) -> None:
         """Any error but a fault is about our events, and says nothing of the job."""
         if error.is_device_fault and self._session is not None:
-            self._session.recorder.report_device_error(error)
+            self._session.recorder.errors.report_device_error(error)
 
     def mark_wait(self, task: Task, stream: int) -> None:
         """Record an event before a stream begins to wait for a task that runs on another."""

@@ -49,7 +49,7 @@ class ExitHooks:
         trains = recorder.writer.words[Word.STEPPING_THREAD] == threading.get_native_id()
         if trains and isinstance(error, Exception):
             self._thread_error = (recorder.communications, recorder.sites.code_map.describe(error))
-            recorder.report_handling(error)
+            recorder.errors.report_handling(error)
 
     def _watch_child_errors(self) -> None:
         """Catch a child's error as multiprocessing prints it. From 3.12, finalizers cannot."""

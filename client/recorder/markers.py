@@ -19,10 +19,10 @@ _collection_began_ns = 0
 @guarded
 def step() -> None:
     if (current := session.current) is not None:
-        if not current.recorder.steps_are_marked:
-            current.recorder.steps_are_marked = True
+        if not current.recorder.marks.steps_are_marked:
+            current.recorder.marks.steps_are_marked = True
             current.recorder.writer.words[Word.STEP] = 0
-        current.recorder.step()
+        current.recorder.marks.step()
 
 
 def optimizer_entered() -> None:
@@ -34,10 +34,10 @@ def optimizer_entered() -> None:
 def optimizer_stepped(optimizer: object, groups_of: Callable[[Any], ParameterGroups]) -> None:
     """Count a step if this call of an optimizer makes one, unless the user marks steps."""
     current = session.current
-    if current is None or current.recorder.steps_are_marked:
+    if current is None or current.recorder.marks.steps_are_marked:
         return
     if steps := current.step_counter.leave(groups_of(optimizer)):
-        current.recorder.step(steps)
+        current.recorder.marks.step(steps)
 
 
 class Span:
@@ -63,7 +63,9 @@ class Span:
         if (current := session.current) is not None:
             recorder, began_ns = current.recorder, self._entries[-1][0]
             expect_ms = math.ceil(seconds_of("expect_s", self._expect_s) * 1000)
-            offset = recorder.open_span(began_ns, recorder.sites.intern(str(self._name)), expect_ms)
+            offset = recorder.marks.open_span(
+                began_ns, recorder.sites.intern(str(self._name)), expect_ms
+            )
             self._entries[-1] = began_ns, recorder, offset
 
     @guarded
@@ -71,8 +73,8 @@ class Span:
         if (current := session.current) is not None:
             recorder = current.recorder
             if offset and opened_in is recorder:
-                recorder.close_span(offset)
-            recorder.mark(Op.SPAN, began_ns, recorder.sites.intern(str(self._name)))
+                recorder.marks.close_span(offset)
+            recorder.marks.log(Op.SPAN, began_ns, recorder.sites.intern(str(self._name)))
 
 
 @guarded
@@ -81,4 +83,4 @@ def on_garbage_collection(phase: str, info: dict[str, int]) -> None:
     if phase == "start":
         _collection_began_ns = monotonic_ns()
     elif session.current and monotonic_ns() - _collection_began_ns >= _SHORTEST_COLLECTION_NS:
-        session.current.recorder.mark(Op.GC, _collection_began_ns)
+        session.current.recorder.marks.log(Op.GC, _collection_began_ns)

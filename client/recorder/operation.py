@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankwatch.protocol.metadata import Group, Phase
+from rankwatch.protocol.ring import CHECK_MASK, RECORD
 from rankwatch.protocol.vocabulary import NO_PEER, Op, State
+
+STAMP_BYTES = 8  # at the start of a record
 
 
 class Call(NamedTuple):
@@ -65,3 +68,11 @@ class Operation:
     device_flags: int = 0
     # In a graph's replay, the calls and sites before it on its lane. They are logged at its end.
     earlier: Sequence[tuple[Call, int]] = ()
+
+
+def packed(stamp: int, op: Operation) -> bytes:
+    return RECORD.pack(
+        stamp, op.started_ns, op.blocked_ns, op.finished_ns, op.state, op.flags, op.device_flags,
+        op.step & CHECK_MASK, op.id, op.enqueued_ns, op.group, op.seq, op.site, *op.call,
+        stamp & CHECK_MASK,
+    )  # fmt: skip

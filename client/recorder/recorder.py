@@ -13,14 +13,22 @@ from dataclasses import replace
 from time import monotonic_ns
 from typing import Literal
 
-from rankwatch.client.recorder.call_sites import CodeMap, masked
+from rankwatch.client.recorder.call_sites import CodeMap
 from rankwatch.client.recorder.call_stacks import CallSites
+from rankwatch.client.recorder.error_writer import ErrorWriter, message_of
 from rankwatch.client.recorder.leak_counter import LeakCounter
-from rankwatch.client.recorder.operation import Call, Lane, Operation, RecordedGroup
+from rankwatch.client.recorder.mark_writer import MarkWriter
+from rankwatch.client.recorder.operation import (
+    STAMP_BYTES,
+    Call,
+    Lane,
+    Operation,
+    RecordedGroup,
+    packed,
+)
 from rankwatch.client.recorder.ring_writer import RingWriter, Slots, SlotTable
-from rankwatch.protocol.metadata import Connection, DeviceError, Group, Handling, Phase
-from rankwatch.protocol.names import storable
-from rankwatch.protocol.ring import CHECK_MASK, LANE, RECORD, Word
+from rankwatch.protocol.metadata import Connection, Group, Phase
+from rankwatch.protocol.ring import LANE, RECORD, Word
 from rankwatch.protocol.vocabulary import (
     FIRST_LIFECYCLE,
     FIRST_POINT_TO_POINT,
@@ -34,11 +42,7 @@ from rankwatch.protocol.vocabulary import (
 )
 
 KEPT_DESTROYED_GROUPS = 32  # their lanes show who left a group early
-MAX_ERROR_CHARS = 1000
 _CUDA_ERROR = re.compile("cuda.?error", re.IGNORECASE)
-_STAMP_BYTES = 8
-_MAX_OPEN_SPANS = 32
-_SPAN_STAMP = 1 << 62  # beyond every operation's number
 _ENTERED_WORD, _FINISHED_WORD = 2, 3  # of a lane's row
 # An enum's members are slow to look up.
 _ENQUEUED, _STARTED, _COMPLETED = map(int, (State.ENQUEUED, State.STARTED, State.COMPLETED))
@@ -64,17 +68,16 @@ class Recorder:
         self.writer = writer
         self.sites = CallSites(code_map, writer)
         self.leaks = LeakCounter(writer)
-        self.steps_are_marked = False
         self._memory = writer.memory
         self._words = writer.words
         self._all_words = memoryview(writer.memory).cast("Q")  # each is stored whole
         self._pid = os.getpid()
         self._destroyed: deque[RecordedGroup] = deque()
-        self._last_handled = (0, 0)
-        self._open_on_device = self._open_spans = 0
-        self._has_reported_device_error = False
+        self._open_on_device = 0
         # Re-entrant, because the garbage collector and signal handlers interrupt us.
         self._lock = threading.RLock()
+        self.marks = MarkWriter(writer, self.sites, self._lock)
+        self.errors = ErrorWriter(rank, writer, code_map)
 
     @property
     def communications(self) -> int:
@@ -164,8 +167,8 @@ class Recorder:
             )  # fmt: skip
             if offset:
                 # The stamp goes last and alone: one copy stores its bytes in any order.
-                record = _packed(number, operation)
-                self._memory[offset + _STAMP_BYTES : offset + RECORD.size] = record[_STAMP_BYTES:]
+                record = packed(number, operation)
+                self._memory[offset + STAMP_BYTES : offset + RECORD.size] = record[STAMP_BYTES:]
                 self._all_words[offset >> 3] = number
             else:
                 slots.count(Word.INCOMPLETE, 1)
@@ -238,7 +241,7 @@ class Recorder:
         finished_ns: int = 0,
     ) -> None:
         """Move an operation to the log, as of now or `finished_ns`. Only the first call counts."""
-        message = storable(masked(str(error)), MAX_ERROR_CHARS) if error else ""
+        message = message_of(error) if error else ""
         with self._lock:
             if operation.finished_ns:
                 return
@@ -258,7 +261,7 @@ class Recorder:
                 operation.flags = operation.flags & ~Flag.OPAQUE | Flag.OPAQUE * is_broken
             if operation.device_flags & DeviceFlag.REPLAYED:
                 self._log_replayed(operation)
-            self.writer.slots.log(_packed(0, operation))
+            self.writer.slots.log(packed(0, operation))
             lane = operation.lane
             if lane is not None and state == _COMPLETED and operation.seq > lane.finished:
                 lane.finished = operation.seq
@@ -292,7 +295,7 @@ class Recorder:
         for seq, (call, site) in enumerate(last.earlier, last.seq - len(last.earlier)):
             each.id = slots.count_operation(False, call.elements > 0)
             each.seq, each.call, each.site = seq, call, site
-            slots.log(_packed(0, each))
+            slots.log(packed(0, each))
 
     def refuse(self, operation: Operation, error: BaseException) -> None:
         """End a call that never reached the peers. It gives its sequence number back."""
@@ -307,61 +310,6 @@ class Recorder:
     def is_ours(self) -> bool:
         """False in a forked child, which shares the ring's memory with the rank."""
         return os.getpid() == self._pid
-
-    def mark(self, op: Op, began_ns: int, label: int = 0, seq: int = 0) -> None:
-        """Log a span, a step or a garbage collection that ends now."""
-        operation = Operation(0, began_ns, 0, seq, label, Call(op=op), self._words[Word.STEP], 0)
-        operation.state = State.COMPLETED
-        operation.started_ns = began_ns
-        operation.finished_ns = monotonic_ns()
-        with self._lock:
-            self.writer.slots.log(_packed(0, operation))
-
-    def open_span(self, began_ns: int, label: int, expect_ms: int) -> int:
-        """Put a span in the open table. Returns its row's offset, or 0 if it got none."""
-        call = Call(elements=expect_ms, op=Op.SPAN)
-        with self._lock:
-            slots = self.writer.slots
-            # Spans that are never left must not take the rows that operations need.
-            if self._open_spans >= _MAX_OPEN_SPANS or not (offset := slots.take(SlotTable.OPEN)):
-                return 0
-            self._open_spans += 1
-            stamp = _SPAN_STAMP + began_ns
-            span = Operation(stamp, began_ns, 0, 0, label, call, self._words[Word.STEP], 0)
-            span.started_ns = began_ns
-            self._memory[offset + _STAMP_BYTES : offset + RECORD.size] = _packed(stamp, span)[
-                _STAMP_BYTES:
-            ]
-            self._all_words[offset >> 3] = stamp
-            return offset
-
-    def close_span(self, offset: int) -> None:
-        with self._lock:
-            self._open_spans -= 1
-            self._all_words[offset >> 3] = 0
-            self.writer.slots.give_back(SlotTable.OPEN, offset)
-
-    def step(self, count: int = 1) -> None:
-        self._words[Word.STEP] += count
-        self.sites.threads.current()  # the agent must know of a thread that only steps
-        self._words[Word.STEPPING_THREAD] = threading.get_native_id()
-        self.mark(Op.STEP, monotonic_ns())
-
-    def report_handling(self, error: BaseException) -> None:
-        """Note an exception in flight: clean-up code that communicates hides the real error."""
-        now_ns = monotonic_ns()
-        last_id, last_ns = self._last_handled
-        if isinstance(error, Exception) and (id(error) != last_id or now_ns - last_ns > 10**9):
-            self._last_handled = (id(error), now_ns)
-            self.writer.write_metadata(
-                Handling(self.rank, now_ns // 1000, self.sites.code_map.describe(error))
-            )
-
-    def report_device_error(self, error: BaseException) -> None:
-        if not self._has_reported_device_error:
-            self._has_reported_device_error = True
-            message = storable(masked(str(error)), MAX_ERROR_CHARS)
-            self.writer.write_metadata(DeviceError(self.rank, monotonic_ns() // 1000, message))
 
     def count_lost(self, *, incomplete: bool) -> None:
         """Count an operation that was not recorded. `incomplete`: the lanes are now wrong."""
@@ -397,7 +345,7 @@ class Recorder:
 
     def _rewrite(self, operation: Operation) -> None:
         if offset := operation.offset:
-            self._memory[offset : offset + RECORD.size] = _packed(operation.id, operation)
+            self._memory[offset : offset + RECORD.size] = packed(operation.id, operation)
 
     def _report_connection(
         self, operation: Operation, phase: Phase, state: _Result, error: str = ""
@@ -415,11 +363,3 @@ class Recorder:
 
 def is_timeout(message: str) -> bool:
     return "timed out" in message.lower() or "timeout" in message.lower()
-
-
-def _packed(stamp: int, op: Operation) -> bytes:
-    return RECORD.pack(
-        stamp, op.started_ns, op.blocked_ns, op.finished_ns, op.state, op.flags, op.device_flags,
-        op.step & CHECK_MASK, op.id, op.enqueued_ns, op.group, op.seq, op.site, *op.call,
-        stamp & CHECK_MASK,
-    )  # fmt: skip

@@ -195,14 +195,14 @@ class Carrier:
     @guarded
     def _mark(self, op: Op, began_ns: int, label: str, seq: int = 0) -> None:
         if recorder := self._telemetry.recorder:
-            recorder.mark(op, began_ns, recorder.sites.intern(label), seq)
+            recorder.marks.log(op, began_ns, recorder.sites.intern(label), seq)
 
     @guarded
     def _mark_step(self) -> None:
         """A run is a step, unless the program or an optimizer has counted one since the last."""
-        if (recorder := self._telemetry.recorder) and not recorder.steps_are_marked:
+        if (recorder := self._telemetry.recorder) and not recorder.marks.steps_are_marked:
             if self._last_step in (None, recorder.writer.words[Word.STEP]):
-                recorder.step()
+                recorder.marks.step()
             self._last_step = recorder.writer.words[Word.STEP]
 
 

@@ -13,7 +13,7 @@ import { blocking, isMark, isQueued, LOOKS } from "./spans.js";
 const MIN_LABELLED_ROW_PX = 18;
 const MAX_CULPRITS = 64;
 const MAX_FLAGS = 24;
-const MAX_FLAG_SHIFT = 3; // of its width, from its pole
+const MAX_FLAG_SHIFT_PX = 240; // from its pole
 const FLAG_CHARACTER_PX = 7.5;
 const STEP_LABEL_PX = 76;
 const MIN_STEP_GAP = 0.8; // of a label's room, so that a little jitter drops no label
@@ -159,7 +159,7 @@ export function barLabels({ pieces, rowPx, stretch }, xOf, pixelUs) {
 }
 
 /**
- * Each finding's label begins at its pole, or beside the labels that are there. The rest get none.
+ * Each finding's label takes the free place nearest to its pole. One with no such place is left out.
  * @template {{kind: string, began_us: number}} Flagged
  * @param {Flagged[]} findings @param {Scene["stretch"]} stretch @param {number} pixelUs
  */
@@ -169,16 +169,12 @@ function placeFlags(findings, stretch, pixelUs) {
   for (const finding of findings.toSorted((a, b) => a.began_us - b.began_us)) {
     const [text, atUs] = [spaced(finding.kind).toUpperCase(), finding.began_us];
     const widthUs = (text.length + 2) * FLAG_CHARACTER_PX * pixelUs;
-    const near = placed.filter(({ toUs }) => toUs > atUs - widthUs);
-    const after = Math.max(atUs, ...near.map(({ toUs }) => toUs));
-    const before = Math.min(atUs, ...near.map(({ fromUs }) => fromUs)) - widthUs;
-    const fromUs = [after, before].find(
-      (us) =>
-        us >= stretch.startUs &&
-        us + widthUs <= stretch.endUs &&
-        Math.abs(us - atUs) <= MAX_FLAG_SHIFT * widthUs &&
-        placed.every((other) => other.toUs <= us || other.fromUs - widthUs >= us),
-    );
+    const beside = placed.flatMap(({ fromUs, toUs }) => [toUs, fromUs - widthUs]);
+    const [fromUs] = [atUs, atUs - widthUs, ...beside]
+      .filter((us) => us >= stretch.startUs && us + widthUs <= stretch.endUs)
+      .filter((us) => Math.abs(us - atUs) <= MAX_FLAG_SHIFT_PX * pixelUs)
+      .filter((us) => placed.every((other) => other.toUs <= us || other.fromUs - widthUs >= us))
+      .sort((a, b) => Math.abs(a - atUs) - Math.abs(b - atUs));
     if (fromUs !== undefined) placed.push({ finding, text, fromUs, toUs: fromUs + widthUs });
   }
   return placed;

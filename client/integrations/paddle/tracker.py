@@ -86,7 +86,7 @@ class PaddleTracker:
     def begin(self, group: RecordedGroup, call: Call, flags: int = 0) -> Operation:
         recorder = self.recorder
         if (in_flight := sys.exc_info()[1]) is not None:
-            recorder.report_handling(in_flight)
+            recorder.errors.report_handling(in_flight)
         if call.op < FIRST_LIFECYCLE and group.entry.backend != "gloo":
             flags |= Flag.DEVICE
         return recorder.begin(group, call, recorder.sites.find(sys._getframe()), flags)

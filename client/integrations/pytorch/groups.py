@@ -208,7 +208,7 @@ class _GroupHooks:
             return None
         recorder = tracker.recorder
         if (in_flight := sys.exc_info()[1]) is not None:
-            recorder.report_handling(in_flight)
+            recorder.errors.report_handling(in_flight)
         tracker.before_teardown()
         operation = recorder.begin(
             group, Call(op=Op.DESTROY_GROUP), recorder.sites.find(sys._getframe())

@@ -55,7 +55,7 @@ class PythonObserver:
             if group is None:
                 return None
             if (in_flight := sys.exc_info()[1]) is not None:
-                recorder.report_handling(in_flight)
+                recorder.errors.report_handling(in_flight)
             with self._unseen_by_modes():
                 call, flags = operator.describe(args, group.members)
                 gpu = operator.gpu_of(args) if flags & Flag.DEVICE else None

@@ -7,7 +7,7 @@ from struct import Struct
 from rankwatch.client import poller
 from rankwatch.client.cuda import driver, event_pool, tasks, trace
 from rankwatch.client.integrations.pytorch import communicators, launches, operators
-from rankwatch.client.recorder import call_stacks, recorder, ring_writer
+from rankwatch.client.recorder import call_stacks, error_writer, recorder, ring_writer
 from rankwatch.client.recorder.call_sites import CodeOwner
 from rankwatch.client.recorder.ring_writer import SlotTable
 from rankwatch.protocol import ring, splits, vocabulary
@@ -46,7 +46,8 @@ _CONSTANTS = {
     launches: "ABORTED MAX_STREAMS",
     operators: "GLOO_TRANSPORT",
     poller: "INTERRUPTIBLE_S",
-    recorder: "KEPT_DESTROYED_GROUPS MAX_ERROR_CHARS",
+    recorder: "KEPT_DESTROYED_GROUPS",
+    error_writer: "MAX_ERROR_CHARS",
     ring: "HEADER_BYTES SPLITS_BYTES",
     splits: "CHECKSUM_SHIFT HAS_CHECKSUM HAS_SURPLUS MAX_EXACT_MEMBERS MODULUS "
     "SHORT_BITS SHORT_MODULUS",

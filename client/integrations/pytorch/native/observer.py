@@ -122,7 +122,7 @@ class NativeObserver:
 
     @guarded
     def handling(self, error: BaseException) -> None:
-        self._recorder.report_handling(error)
+        self._recorder.errors.report_handling(error)
 
     def failed(self, message: bytes) -> None:
         contain(RuntimeError(message.decode(errors="replace")))

@@ -328,7 +328,7 @@ def test_a_damaged_ring_gives_a_clean_error_or_a_batch_that_the_server_accepts(t
         host = Host(tmp_path / str(seed))
         host.communicate(chance.randrange(40))
         host.recorder.begin(host.group, CALL._replace(op=Op.SEND, peer=1), 0)
-        host.recorder.report_handling(ValueError("in flight"))
+        host.recorder.errors.report_handling(ValueError("in flight"))
         if chance.random() < 0.3:
             notes = host.path.with_suffix(".notes")
             damage(text := bytearray(notes.read_bytes()), chance)

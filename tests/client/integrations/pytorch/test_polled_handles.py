@@ -60,7 +60,7 @@ def communicate(rank):
 
 
 def step(rank):
-    rank.recorder.step()
+    rank.recorder.marks.step()
 
 
 @pytest.fixture
