@@ -21,6 +21,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["RANKWATCH_CACHE_DIR"] = str(CACHE)
 os.environ["RANKWATCH_HOOK"] = "python"  # unless a test asks for `hook`; so none starts a build
 
+pytest.register_assert_rewrite("tests.nccl.cases")
 collect_ignore = ["frameworks", "slurm"]  # each has a target of its own in the Makefile
 
 

@@ -158,7 +158,6 @@ class CallSites:
 def _frame_of_backward() -> FrameType | None:
     """The frame that a device's autograd thread works for: in backward, else the main thread's."""
     frames = current_frames()
-    del frames[threading.get_ident()]  # it is this frame, which would then refer to itself
     main = frames.get(threading.main_thread().ident or 0)
     if main is None or main.f_code.co_name != BACKWARD_FUNCTION:
         for frame in frames.values():

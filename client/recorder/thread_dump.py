@@ -19,7 +19,7 @@ def dump_threads(code_map: CodeMap) -> ThreadDump:
     innermost, handled = current_frames(), current_exceptions()
     known = {thread.ident: thread for thread in threading.enumerate()}
     main = threading.main_thread().ident
-    idents = sorted(innermost.keys() - {threading.get_ident()}, key=lambda each: each != main)
+    idents = sorted(innermost, key=lambda each: each != main)
     running = {
         id(future): ident
         for ident in idents

@@ -1,4 +1,4 @@
-"""Takes all threads' frames and exceptions with the garbage collector off.
+"""Takes other threads' frames and exceptions with the garbage collector off.
 
 Python 3.11 allocates them while it holds the lock on its threads. A collection that starts there,
 and frees a `threading.local`, waits for that lock for ever, with the GIL held.
@@ -6,6 +6,7 @@ and frees a `threading.local`, waits for that lock for ever, with the GIL held.
 
 import gc
 import sys
+import threading
 from collections.abc import Callable
 from operator import methodcaller
 from types import FrameType
@@ -16,7 +17,10 @@ _CALL = methodcaller("__call__")
 
 
 def current_frames() -> dict[int, FrameType]:
-    return _without_collections(sys._current_frames)
+    frames = _without_collections(sys._current_frames)
+    # Our own frame refers to the result. That cycle would keep the others' tensors alive.
+    del frames[threading.get_ident()]
+    return frames
 
 
 def current_exceptions() -> dict[int, Any]:

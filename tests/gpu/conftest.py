@@ -6,8 +6,6 @@ import pytest
 
 from tests.gpu.harness import GpuHarness
 
-pytest.register_assert_rewrite("tests.nccl.cases")
-
 
 @pytest.fixture(scope="session")
 def driver():

@@ -7,8 +7,6 @@ from tests.nccl.launching import search_path
 from tests.nccl.selection import submit_selected
 from tests.support.server import ServerProcess
 
-pytest.register_assert_rewrite("tests.nccl.cases")
-
 
 @pytest.fixture(scope="session")
 def harness(tmp_path_factory):
