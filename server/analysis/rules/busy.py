@@ -41,7 +41,8 @@ def find_busy_ranks(context: Context) -> list[Finding]:
         limit_us = max(limit_us, context.busy_until_us)
     if not details["expected"]:
         advice += "It may be doing long work, or be in a loop that does not end; see its stack. "
-        advice += _MAY_SPIN_ADVICE * may_spin
+        if may_spin:
+            advice += _MAY_SPIN_ADVICE
     if halts:
         advice += "If the work is needed, raise the group's timeout."
     else:
