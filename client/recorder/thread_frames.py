@@ -1,4 +1,4 @@
-"""Takes other threads' frames and exceptions with the garbage collector off.
+"""Takes threads' frames and exceptions with the garbage collector off.
 
 Python 3.11 allocates them while it holds the lock on its threads. A collection that starts there,
 and frees a `threading.local`, waits for that lock for ever, with the GIL held.
@@ -17,6 +17,7 @@ _CALL = methodcaller("__call__")
 
 
 def current_frames() -> dict[int, FrameType]:
+    """The innermost frame of every thread but this one."""
     frames = _without_collections(sys._current_frames)
     # Our own frame refers to the result. That cycle would keep the others' tensors alive.
     del frames[threading.get_ident()]

@@ -43,12 +43,12 @@ export const rowColour = (finding) => (finding ? `--${toneOf(finding)}` : "--tex
 /** @param {number} rowPx */
 const strideOf = (rowPx) => 2 ** Math.max(0, Math.ceil(Math.log2(MIN_LABELLED_ROW_PX / rowPx)));
 
-/** The culprits that have room for a label. @param {Scene} scene */
-function namedRows(scene) {
+/** The culprits that have room for a label. @param {Map<number, Finding>} culprits @param {number} rowPx */
+function namedRows(culprits, rowPx) {
   /** @type {number[]} */
   const rows = [];
-  for (const row of culpritRows(scene).keys()) {
-    if (rows.every((other) => Math.abs(row - other) >= strideOf(scene.rowPx))) rows.push(row);
+  for (const row of culprits.keys()) {
+    if (rows.every((other) => Math.abs(row - other) >= strideOf(rowPx))) rows.push(row);
   }
   return rows.sort((a, b) => a - b);
 }
@@ -56,13 +56,13 @@ function namedRows(scene) {
 /** @param {Scene} scene */
 export function rankTicks(scene) {
   const { ranks, rowPx } = scene;
-  const [stride, named] = [strideOf(rowPx), namedRows(scene)];
+  const culprits = culpritRows(scene);
+  const [stride, named] = [strideOf(rowPx), namedRows(culprits, rowPx)];
   const rows = [...named];
   for (let row = 0; row < ranks.length; row += stride) {
     if (named.every((culprit) => Math.abs(culprit - row) >= Math.max(1, 0.6 * stride)))
       rows.push(row);
   }
-  const culprits = culpritRows(scene);
   /** @param {number} row */
   const label = (row) =>
     named.includes(row)
@@ -109,7 +109,7 @@ export function rowLabels(scene, widthPx) {
   }
   // A culprit's state is that of now, so it does not belong on a stretch before the trouble.
   const troubleInSight = hung.length > 0 || stretch.endUs >= timeline.now_us;
-  for (const row of troubleInSight ? namedRows(scene) : []) {
+  for (const row of troubleInSight ? namedRows(culprits, rowPx) : []) {
     const finding = blocking(findings).find((one) => one === culprits.get(row));
     const { state, site } = finding?.evidence.ranks?.find((one) => one.rank === ranks[row]) ?? {};
     const text = [state, !isNarrow && site].filter(Boolean).join(" at ");

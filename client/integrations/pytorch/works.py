@@ -47,13 +47,13 @@ class Tracked:
     reference: object = None  # weak; its callback says that the caller dropped the handle
     waiters: int = 0
     listener: "Launch | None" = None
-    call: tuple[int, CodeType, int] | None = None  # the caller's thread, code and instruction
+    called_from: tuple[int, CodeType, int] | None = None  # thread, code and instruction
 
     def is_in_call(self) -> bool:
         """Whether the caller is still in the call that returns the Work."""
-        if self.call is None:
+        if self.called_from is None:
             return False
-        thread, code, instruction = self.call
+        thread, code, instruction = self.called_from
         innermost = current_frames().get(thread)
         return innermost is not None and any(
             frame.f_code is code and frame.f_lasti == instruction
@@ -130,7 +130,7 @@ class Works:
         if tracked.awaits_handover:
             thread = threading.get_ident()
             if caller is not None:  # not the frame itself, which would keep its tensors alive
-                tracked.call = (thread, caller.f_code, caller.f_lasti)
+                tracked.called_from = (thread, caller.f_code, caller.f_lasti)
             if (previous := self._latest_of_thread.get(thread)) is not None:
                 previous.awaits_handover = False
                 if previous.operation.flags & Flag.DEVICE:  # it keeps GPU memory alive

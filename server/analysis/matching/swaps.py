@@ -172,9 +172,10 @@ class Swaps:
             latest_seq=window[-1].seq,
         )
 
-    def _are_branches(self, window: list[_Divergence], *rows: int) -> bool:
+    def _are_branches(self, window: list[_Divergence], usual_row: int, odd_row: int) -> bool:
         """Whether two members came by the same stacks, which part within one function."""
-        usual, odd = ([int(each.calls["site"][row]) for each in window] for row in rows)
+        usual = [int(each.calls["site"][usual_row]) for each in window]
+        odd = [int(each.calls["site"][odd_row]) for each in window]
         if sorted(map(self._stacks.frames, usual)) != sorted(map(self._stacks.frames, odd)):
             return False
         partings = map(self._stacks.outermost_difference, usual, odd)
@@ -204,7 +205,7 @@ class Swaps:
 
 
 def _are_siblings(frames: Iterable[str]) -> bool:
-    """Lines of one function are most often the branches of an `if`."""
+    """Whether these are lines of one function, and so most often the branches of an `if`."""
     functions = set(map(function_of, frames))
     return len(functions) == 1 and next(iter(functions))[1] != "<lambda>"
 

@@ -19,6 +19,10 @@ def function_of(frame: str) -> tuple[str, str]:
     return place.rpartition(":")[0], function
 
 
+def _first_unequal(one: Iterable[str], other: Iterable[str]) -> tuple[str, str] | None:
+    return next((pair for pair in zip(one, other, strict=False) if pair[0] != pair[1]), None)
+
+
 class CallStacks(Mapping[int, str]):
     """Maps a site's id to its telling frame, or to a span's name. New stacks can change it."""
 
@@ -69,12 +73,11 @@ class CallStacks(Mapping[int, str]):
 
     def first_difference(self, one: int, other: int) -> tuple[str, str] | None:
         """The innermost frames at which two stacks differ."""
-        pairs = zip(self.frames(one), self.frames(other), strict=False)
-        return next((pair for pair in pairs if pair[0] != pair[1]), None)
+        return _first_unequal(self.frames(one), self.frames(other))
 
     def outermost_difference(self, one: int, other: int) -> tuple[str, str] | None:
-        pairs = zip(self.stack(one), self.stack(other), strict=False)
-        return next((pair for pair in pairs if pair[0] != pair[1]), None)
+        """The outermost frames at which two stacks differ."""
+        return _first_unequal(self.stack(one), self.stack(other))
 
     def apart_from(self, site: int, others: Iterable[int]) -> str | None:
         """The telling frame; but if one of the others has it too, the frame where the two part."""
