@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -30,6 +31,9 @@ def shown(monkeypatch):
     monkeypatch.setattr(notebook, "_PERIOD_S", 0.05)
     yield bundles
     notebook._stopping.set()
+    for thread in threading.enumerate():  # or its last update would reach the next test's display
+        if thread.name == "rankwatch-notebook":
+            thread.join()
 
 
 def test_the_link_comes_at_once_and_then_this_runs_findings_as_text(cluster, shown):
