@@ -5,6 +5,7 @@ cpu_barrier.barrier(timeout=30)
 cpu_barrier.release()
 """
 
+import atexit
 import functools
 import itertools
 
@@ -73,14 +74,21 @@ class BarrierContext:
         self.carrier_keys = (f"carrier {number}" for number in itertools.count())
         BarrierContext._opened += 1
         BarrierContext.current = self
+        atexit.register(self._answer_waiting_ranks)
 
     def release(self) -> None:
         if BarrierContext.current is self:
             BarrierContext.current = None
+            atexit.unregister(self._answer_waiting_ranks)
             self.barrier.close()
             with self._telemetry.timing(Op.DESTROY_GROUP):
                 self._telemetry.retire()
                 self.store.close()
+
+    def _answer_waiting_ranks(self) -> None:
+        """If rank 0 exits after a timeout, tells the others who is absent. They would blame it."""
+        if self.barrier.is_interrupted:
+            self.store.close()
 
 
 def numbered(name: str, number: int) -> str:

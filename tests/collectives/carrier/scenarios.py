@@ -90,7 +90,7 @@ def given_up(rank):
     cpu_barrier.barrier()
     if rank == 1:
         wait_for_file("go-on-given_up")
-    cpu_barrier.barrier(timeout=1.5)
+    cpu_barrier.barrier(timeout=30 if rank == 2 else 1.5)  # so rank 0, which serves it, exits first
 
 
 def round_trip(work=lambda stage, item: item, on_stop=lambda name: None, micro_steps=4):
