@@ -18,7 +18,9 @@ from rankwatch.protocol.names import storable
 
 MAX_SITE_CHARS = 300
 MAX_FRAMES = 60
-_INSTALLED = re.compile(r"/(site|dist)-packages/")
+# "<string>" is a dataclass's methods, a spawned process's start, or text given to exec or -c.
+# Cython's frames have the paths of their build.
+_LIBRARY = re.compile(r"/(site|dist)-packages/|^<string>$|\.(pyx|pxd|pxi)$")
 _GENERATED = re.compile(r"^<(?!string>|stdin>|ipython)|/torchinductor_[^/]*/")
 
 Frame = tuple[str, int, str]  # path, line, function
@@ -64,7 +66,7 @@ class CodeMap:
             return CodeOwner.USER
         if path.startswith(tuple(self.plumbing)) or _GENERATED.search(path):
             return CodeOwner.INTERNAL
-        if _INSTALLED.search(path):
+        if _LIBRARY.search(path):
             return CodeOwner.LIBRARY
         return CodeOwner.INTERNAL if path.startswith(self.standard_library) else CodeOwner.USER
 

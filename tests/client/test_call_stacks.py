@@ -1,10 +1,13 @@
 """The stacks that a rank interns, and their limits."""
 
+import dataclasses
+import functools
 import json
 import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rankwatch.client.recorder import call_stacks, thread_names
@@ -14,6 +17,8 @@ from rankwatch.client.recorder.ring_writer import RingWriter
 from rankwatch.protocol.names import LINE_MASK
 from rankwatch.protocol.parsing import parse_metadata
 from rankwatch.protocol.ring import Layout
+
+LIBRARY = "/site-packages/tool.py"
 
 
 @pytest.fixture
@@ -66,6 +71,35 @@ def test_the_users_line_is_kept_however_deep_the_library_is(sites, writer):
     frames = written(writer)[site].stack.split("\n")
     assert frames[:9] == [*(f"trainer.py:1 in f{depth}" for depth in range(1, 9)), "run.py:1 in f"]
     assert sites.text(site) == "run.py:1 in f"
+
+
+def test_a_dataclass_of_a_library_is_not_the_users_code(sites):
+    """As Transformers' TrainingArguments, which joins the job in __post_init__."""
+    found = []
+    post_init = functools.partial(
+        function(LIBRARY), lambda: found.append(sites.find(sys._getframe(1)))
+    )
+    arguments = dataclasses.make_dataclass("Arguments", [], namespace={"__post_init__": post_init})
+    function("/src/train.py", "main")(arguments)
+    assert sites.text(*found) == "train.py:1 in main"
+
+
+def test_the_start_of_a_spawned_process_is_not_the_users_code(sites):
+    stack = [("<string>", 1, "<module>"), (LIBRARY, 7, "train"), ("/torch/c10d.py", 9, "barrier")]
+    assert sites.code_map.site_of(stack) == "tool.py:7 in train"
+
+
+def test_a_program_given_as_text_keeps_its_lines(sites):
+    stack = [("<string>", 5, "<module>"), ("<string>", 3, "step"), ("/torch/c10d.py", 9, "barrier")]
+    assert sites.code_map.site_of(stack) == "<string>:3 in step"
+
+
+def test_an_error_inside_cython_has_the_users_line(sites):
+    with pytest.raises(ValueError, match="greater than 0") as caught:
+        function("/src/train.py", "sample")(np.random.choice, 0)
+    error = sites.code_map.describe(caught.value)
+    assert ".pyx" in error.traceback
+    assert error.site == "train.py:1 in sample"
 
 
 def test_recursion_makes_few_stacks(sites):

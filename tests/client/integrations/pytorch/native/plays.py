@@ -84,9 +84,17 @@ def frameless_thread(rank):
     """As a GPU's autograd thread: Python knows it, and it runs no Python."""
     dist.init_process_group("gloo")
     sites = session.current.recorder.sites
+    (done := threading.Lock()).acquire()
+
+    def release_when_completed():
+        while [each.state for each in records()] != [State.COMPLETED]:
+            time.sleep(0.01)
+        done.release()
+
+    # Another thread polls, so that the main one is in this frame whenever the call is made.
+    threading.Thread(target=release_when_completed).start()
     _thread.start_new_thread(dist.group.WORLD.allreduce, ([torch.ones(1)],))
-    while [each.state for each in records()] != [State.COMPLETED]:
-        time.sleep(0.01)
+    done.acquire()
     return sites.text(records()[0].site)
 
 

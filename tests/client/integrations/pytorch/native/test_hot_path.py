@@ -45,7 +45,7 @@ def test_the_native_hook_records_an_end_while_the_gil_is_held(stage, hook):
 
 def test_a_thread_without_frames_gets_the_main_threads_site(stage):
     [site] = stage.results("frameless_thread:1")
-    assert site.endswith((" in frameless_thread", " in records", " in word", "in <genexpr>"))
+    assert site.endswith(" in frameless_thread")
 
 
 def test_both_hooks_walk_stacks_alike_and_autograd_works_for_the_thread_in_backward(stage):
