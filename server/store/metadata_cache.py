@@ -6,7 +6,8 @@ An entry is checked against the database at each use, so it also holds where oth
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 
@@ -25,10 +26,18 @@ _HAS_CHANGED = sa.select(
 )
 
 
+@dataclass
+class _Entry:
+    # Held while the value is computed, since a page asks for it in several requests at once.
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    position: int | None = None
+    value: Any = None
+
+
 class MetadataCache:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._entries: OrderedDict[tuple[int, object], tuple[int, Any]] = OrderedDict()
+        self._entries: OrderedDict[tuple[int, object], _Entry] = OrderedDict()
 
     def get(
         self,
@@ -38,16 +47,16 @@ class MetadataCache:
         name: object,
         compute: Callable[[], _Value],
     ) -> _Value:
-        """What `compute` gives, or gave when the metadata of these kinds was the same."""
+        """What `compute` gives, or gave when the metadata of these kinds was the same or newer."""
         position = connection.scalar(_POSITION, {"job": job_id}) or 0
         with self._lock:
-            after, known = self._entries.get((job_id, name), (position + 1, None))
-        change = {"job": job_id, "after": after, "kinds": kinds}
-        is_stale = after > position or connection.scalar(_HAS_CHANGED, change)
-        value: _Value = compute() if is_stale else known
-        with self._lock:
-            self._entries[job_id, name] = position, value
+            entry = self._entries.setdefault((job_id, name), _Entry())
             self._entries.move_to_end((job_id, name))
             if len(self._entries) > _MAX_ENTRIES:
                 self._entries.popitem(last=False)
-        return value
+        with entry.lock:
+            change = {"job": job_id, "after": entry.position, "kinds": kinds}
+            if entry.position is None or connection.scalar(_HAS_CHANGED, change):
+                entry.value, entry.position = compute(), position
+            entry.position = max(entry.position, position)
+            return cast("_Value", entry.value)

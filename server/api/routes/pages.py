@@ -20,6 +20,7 @@ _FOLDER = Path(frontend.__file__).parent
 # Browsers ask again each time, so that an upgrade never mixes old modules with new.
 _HEADERS = {"Cache-Control": "no-cache"}
 _DOCS_POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:"
+_PLOTLY_CHUNK_BYTES = 8 << 20  # all of it, since in a busy server each chunk waits for the GIL
 _PAGES = ("hosts", "usage")
 _IMPORT = re.compile(r'from "(\.[^"]+\.js)";$', re.MULTILINE)
 
@@ -39,6 +40,8 @@ class _Files(StaticFiles):
     async def get_response(self, path: str, scope: Scope) -> Response:
         if path == "plotly.min.js":
             response = await self._plotly.get_response(path, scope)
+            if isinstance(response, FileResponse):
+                response.chunk_size = _PLOTLY_CHUNK_BYTES
         elif scope["method"] != "GET" or (file := self._small.get(path)) is None:
             response = await super().get_response(path, scope)
         elif isinstance(response := self.file_response(file, file.stat(), scope), FileResponse):
