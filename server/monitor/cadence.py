@@ -41,4 +41,5 @@ class Cadence:
         return 0 <= now_us - self._verdict_us < longest_us
 
     def _is_alert(self, now_us: int) -> bool:
-        return self._state.has_news or now_us - self._alert_us < _ALERT_US
+        state = self._state
+        return state.has_news or not state.was_calm or now_us - self._alert_us < _ALERT_US
