@@ -8,8 +8,8 @@ import pytest
 
 import rankwatch
 from rankwatch.client import integrations
-from tests.client.programs import wait_for_status
-from tests.support.jobs import run_to_end, unique_name
+from tests.client.programs import run_watched
+from tests.support.jobs import unique_name
 
 FRAMEWORK = """
 def barrier():
@@ -71,8 +71,7 @@ def test_a_framework_takes_one_file_and_one_line(server, tmp_path, is_under_run)
         "PYTHONPATH": f"{path}:{tmp_path / 'site'}",
     }
     env |= {"RANKWATCH_HOME": home} if is_under_run else {}
-    assert run_to_end(tmp_path, [sys.executable, script], env).output == "passed\n"
-    wait_for_status(server, name)
+    assert run_watched(server, name, tmp_path, [sys.executable, script], env).output == "passed\n"
     sites = [each["site"] for each in server.events(name) if each["op"] == "barrier"]
     assert sites == ["train.py:5 in <module>"]
 

@@ -183,9 +183,10 @@ def classify_exits(snapshot: Snapshot, now_us: int, limits: Limits) -> Exits:
     if ends.abnormal.any():
         ends.victim |= _quick_victims(snapshot, ends)
         dead = _first_to_fail(snapshot, ends, reported)
-    exited = ends.exited_us < NEVER
     unheard_us = now_us - np.maximum(snapshot.taken_us, snapshot.watching_since_us)
     unheard = (unheard_us > limits.silent_after_us) | (snapshot.taken_us < snapshot.known_silent_us)
+    # A container can end with its rank's script, so that the agent never sees the exit.
+    exited = (ends.exited_us < NEVER) | (ends.ended_us < NEVER) & unheard & snapshot.has_clock
     gone = exited | (snapshot.heartbeats["activity"] == Activity.ENDED)
     observed_us = np.where(exited, np.minimum(snapshot.taken_us, ends.ended_us), snapshot.taken_us)
     return Exits(

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.client.programs import wait_for_status
-from tests.support.jobs import Job, forked, run_to_end, unique_name, watched
+from tests.client.programs import run_watched, wait_for_status
+from tests.support.jobs import Job, forked, unique_name, watched
 from tests.support.paths import ROOT
 from tests.support.server import wait_until
 
@@ -174,6 +174,7 @@ def test_an_error_names_the_edge_or_the_disagreement(scenario):
 
 def test_the_example_has_one_processs_gradients(server, tmp_path):
     name = unique_name("1f1b")
-    job = run_to_end(tmp_path, watched(server.url, name, forked(2, EXAMPLE, "--steps", 3)))
+    command = watched(server.url, name, forked(2, EXAMPLE, "--steps", 3))
+    job = run_watched(server, name, tmp_path, command)
     assert job.output.count("the gradients equal one process's in 3 steps") == 2
     assert wait_for_status(server, name)["findings"] == []

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from rankwatch.protocol.metadata import Error, Handling
+from rankwatch.protocol.metadata import Ending, Error, Handling
 from rankwatch.protocol.vocabulary import Activity, Flag, Op, State
 from rankwatch.server.analysis import JobState, Limits
 from tests.server.analysis.scene import Scene, us
@@ -168,6 +168,41 @@ def test_a_hang_has_not_recovered_because_its_host_fell_silent():
     scene.unheard = {0, 1}
     assert scene.wait(30).status == "hung"
     assert scene.history == [("stall", [1], True), ("silent", [], True)]
+
+
+def end_with_container(scene, ranks, **how):
+    """The scripts' ends are reported, and then the agents are killed before any exit."""
+    scene.tell(*(Ending(rank, us(scene.now), **how) for rank in ranks))
+    scene.report()
+    scene.unheard |= set(ranks)
+
+
+def test_hosts_that_fall_silent_after_their_scripts_ended_have_finished():
+    scene = Scene(2)
+    scene.finish(scene.enter([0, 1]))
+    end_with_container(scene, [0])
+    assert scene.wait(30).status == "healthy"
+    end_with_container(scene, [1])
+    verdict = scene.wait(12)
+    assert (verdict.status, verdict.ended, scene.history) == ("finished", True, [])
+
+
+@pytest.mark.parametrize("how", [{"error": OWN}, {"code": 3}, {"exit_site": "train.py:8 in main"}])
+def test_a_rank_that_takes_its_container_down_is_dead_and_not_silent(how):
+    scene = Scene(3)
+    scene.enter([0, 1])
+    end_with_container(scene, [2], **how)
+    scene.wait(30)
+    assert scene.history == [("dead_rank", [2], True)]
+
+
+def test_a_host_that_falls_silent_beside_one_that_has_finished_is_still_silent():
+    scene = Scene(2)
+    scene.finish(scene.enter([0, 1]))
+    end_with_container(scene, [0])
+    scene.unheard.add(1)
+    assert scene.wait(30).status == "unknown"
+    assert scene.finding.evidence["hosts"] == ["node1"]
 
 
 def test_a_restarted_server_goes_on_with_the_stored_finding():

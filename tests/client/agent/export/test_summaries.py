@@ -7,8 +7,9 @@ from rankwatch.client.agent.export.sender import DeliveryError
 from rankwatch.client.settings import Settings
 from rankwatch.protocol import summary
 from rankwatch.protocol.batch import split_batch
+from tests.client.programs import run_watched
 from tests.support.batches import Host, event
-from tests.support.jobs import forked, run_to_end, watched
+from tests.support.jobs import forked, watched
 from tests.support.server import ServerProcess, wait_until
 
 SCRIPT = """
@@ -30,7 +31,9 @@ def server(tmp_path_factory):
 
 def test_a_real_job_gets_its_findings_and_totals(server, tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    run_to_end(tmp_path, watched(server.url, "summarized", forked(3, script)))
+    run_watched(
+        server, "summarized", tmp_path, watched(server.url, "summarized", forked(3, script))
+    )
 
     def get(part):
         return server.request("GET", f"/api/v1/jobs/summarized/{part}").json()
