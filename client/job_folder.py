@@ -17,7 +17,7 @@ from pathlib import Path
 
 from rankwatch.client.settings import Settings
 from rankwatch.protocol.names import content_id
-from rankwatch.protocol.ring import RING_SUFFIX
+from rankwatch.protocol.ring import NOTES_SUFFIX, RING_SUFFIX
 
 FOLDER_ID_FACTOR = 0x100000001B3  # that of FNV-1a
 _NOTICE_PREFIX = "notice-"
@@ -101,10 +101,12 @@ def check_room_for_rings(folder: str, ring_bytes: int, host_ranks: int) -> None:
 
     It counts the rings that the host's other ranks are about to make, since all ask at once.
     """
-    names = os.listdir(folder) if is_ours(folder) else []
-    rings = max(1, host_ranks - sum(name.endswith(RING_SUFFIX) for name in names))
     base = os.path.dirname(folder)
-    if not _has_room(os.statvfs(base), rings * ring_bytes, SPARE_SHARE_BESIDE_RINGS):
+    # A rank's notes come before its ring, and are listed last, so no ring is counted twice.
+    space = os.statvfs(base)
+    names = os.listdir(folder) if is_ours(folder) else []
+    begun = {name.partition(".")[0] for name in names if name.endswith(NOTES_SUFFIX)}
+    if not _has_room(space, max(1, host_ranks - len(begun)) * ring_bytes, SPARE_SHARE_BESIDE_RINGS):
         raise OSError(errno.ENOSPC, f"the room in {base} is left to the job")
 
 

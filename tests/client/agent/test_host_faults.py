@@ -21,7 +21,7 @@ from tests.client.agent.scripted_job import (
     recorded_events,
     wait_for_events,
 )
-from tests.client.programs import assert_nothing_left, warnings_of
+from tests.client.programs import assert_nothing_left, wait_for_status, warnings_of
 from tests.support.jobs import Job, run_to_end, unique_name, watched
 from tests.support.paths import ROOT
 from tests.support.server import wait_until
@@ -92,6 +92,38 @@ def test_with_the_temporary_folder_full_the_rings_go_to_shared_memory(server, tm
         assert len(list(seen_by(job, "/dev/shm").glob("*/*.ring"))) == 2
         assert end_and_account(server, job) == {}
     assert job.messages == []
+
+
+def test_a_ring_that_another_rank_is_still_making_is_counted_once(tmp_path):
+    """A fifth of 64 MB holds two rings, and not three."""
+    program = (
+        "import os; from rankwatch.client import session, settings\n"
+        "def join(): session._create_ring(settings.Settings(server='', job='job'), {}, 2)\n"
+        "def join_meanwhile(*names): os.rename = rename; join(); rename(*names)\n"
+        "rename, os.rename = os.rename, join_meanwhile\n"
+        "join(); os.system('ls /dev/shm/*')"
+    )
+    command = [*with_tmpfs("/dev/shm", "64m")[:-3], sys.executable, "-c", program]
+    job = run_to_end(tmp_path, command, {"RANKWATCH_RING_DIR": "/dev/shm"})
+    assert job.output.count(".ring") == 2
+
+
+def test_a_job_whose_container_ends_with_its_rank_has_finished(server, tmp_path):
+    """The rank is process 1, so the agent is killed before it can see the exit."""
+    program = (
+        "import os, time, rankwatch; from rankwatch.client import session\n"
+        "rankwatch.init(); session.join(0, 1, os.__file__)\n"
+        "while not os.path.exists('end'): time.sleep(0.01)"
+    )
+    container = in_namespaces(["--pid", "--fork", "--mount-proc"], "true")
+    name = unique_name("container")
+    env = {"RANKWATCH_SERVER": server.url, "RANKWATCH_JOB": name}
+    with Job(tmp_path, [*container, sys.executable, "-c", program], env) as job:
+        server.wait_for_health(name, bool)
+        (tmp_path / "end").touch()
+        assert job.wait() == 0, job.output
+    health = wait_for_status(server, name)
+    assert health["findings"] == []
 
 
 def test_with_the_disk_full_blocks_wait_in_memory_and_those_lost_are_counted(server, tmp_path):

@@ -1,5 +1,7 @@
 // Creates files in the job's folder and starts its agent, as job_folder.py and launcher.py do.
 #pragma once
+#include <dirent.h>
+#include <fnmatch.h>
 #include <spawn.h>
 #include <sys/file.h>
 #include <sys/statvfs.h>
@@ -66,18 +68,35 @@ inline void create_file(const std::string& path) {
   fail(path);
 }
 
-// Creates a file of zeros. It fails rather than take room that the job may need.
-inline void allocate_file(const std::string& path, uint64_t size_bytes, int files_to_come) {
-  create_file(path);
-  const OpenFile file(path, O_RDWR);
+inline int count_files(const std::string& folder, const std::string& suffix) {
+  DIR* const listing = opendir(folder.c_str());
+  if (!listing) return 0;
+  int count = 0;
+  while (const dirent* entry = readdir(listing))
+    count += fnmatch(("*" + suffix).c_str(), entry->d_name, 0) == 0;
+  closedir(listing);
+  return count;
+}
+
+// Fails rather than take room that the job may need. Each of the host's ranks makes such a file,
+// after one that ends in `suffix`. Those are listed last, so that no file is counted twice.
+inline void check_room(const std::string& folder, uint64_t size_bytes, int host_ranks = 1,
+                       const std::string& suffix = NOTES_SUFFIX) {
   struct statvfs space = {};
-  fstatvfs(file.number, &space);
+  statvfs(folder_of(folder).c_str(), &space);
+  const int files_to_come = std::max(1, host_ranks - count_files(folder, suffix));
   const double all_bytes = 1.0 * space.f_blocks * space.f_frsize;
   const double left_bytes = 1.0 * space.f_bavail * space.f_frsize - files_to_come * size_bytes;
-  const bool has_room =
-      !space.f_blocks || left_bytes >= std::min<double>(SPARE_BYTES, all_bytes * SPARE_SHARE);
+  if (space.f_blocks && left_bytes < std::min<double>(SPARE_BYTES, all_bytes * SPARE_SHARE))
+    fail(folder, ENOSPC);
+}
+
+// Creates a file of zeros.
+inline void allocate_file(const std::string& path, uint64_t size_bytes) {
+  create_file(path);
+  const OpenFile file(path, O_RDWR);
   // Without fallocate, a later write could raise SIGBUS.
-  if (const int cause = has_room ? posix_fallocate(file.number, 0, size_bytes) : ENOSPC) {
+  if (const int cause = posix_fallocate(file.number, 0, size_bytes)) {
     unlink(path.c_str());
     fail(path, cause);
   }

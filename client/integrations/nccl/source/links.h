@@ -23,7 +23,8 @@ class Links {
     const std::string path = stem + LINKS_SUFFIX;
     if (rows_) return static_cast<void>(link(path_.c_str(), path.c_str()) == 0);
     constexpr size_t SIZE_BYTES = Tag::INDICES * sizeof(LinkRow);
-    allocate_file(path, SIZE_BYTES, 1);
+    check_room(folder_of(path), SIZE_BYTES);
+    allocate_file(path, SIZE_BYTES);
     void* memory = mmap(nullptr, SIZE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED,
                         OpenFile(path, O_RDWR).number, 0);
     if (memory == MAP_FAILED) fail(path);

@@ -14,6 +14,7 @@ from rankwatch.client.integrations.nccl import launching
 from rankwatch.client.integrations.nccl.build import SOURCE, PluginBuild, compile_plugin
 from rankwatch.client.settings import Settings
 from rankwatch.protocol.vocabulary import Op, State
+from tests.client.agent.scripted_job import in_namespaces
 from tests.support.hooks import CACHE
 
 HERE = Path(__file__).parent
@@ -66,6 +67,15 @@ def all_of(calls):
 def test_a_setting_that_other_hosts_may_lack_is_not_changed(variables):
     drive(variables | {nccl.BROADCAST_VARIABLE: ""}, 6, CALLS)
     assert recorded()[Op.ALL_REDUCE, State.UNKNOWN] == 2 * CALLS
+
+
+def test_a_later_rank_needs_no_room_for_the_rings_that_are_made(variables, tmp_path):
+    """A fifth of the file system holds two rings and their links, and not three."""
+    mount = f"mount -t tmpfs -o size=64m none {tmp_path}"
+    script = f'{mount} && "$@" && RANK=1 "$@" && ls {tmp_path}/*'
+    driver = [compiled("driver.cpp"), "6", "1"]
+    command = [*in_namespaces(["--mount"], mount), "sh", "-c", script, "sh", *driver]
+    assert subprocess.check_output(command, env=os.environ | variables).count(b".ring") == 2
 
 
 @pytest.mark.parametrize("version", [4, 5, 8])
