@@ -1,8 +1,11 @@
 """Jobs too large to run here, sent as their agents' batches."""
 
+import time
+
 import pytest
 from playwright.sync_api import expect
 
+from rankwatch.protocol.batch import Clock
 from rankwatch.protocol.metadata import Connection, Site
 from rankwatch.protocol.vocabulary import Dtype, Op
 from tests.frontend import chart
@@ -18,7 +21,10 @@ def test_a_crowded_window_is_a_heatmap_until_zoomed(page, server):
         for seq, at_us in starts_us
         for rank in host.ranks
     ]
-    host.send(server, rows)
+    # The chart ends where the events do, however long they took to make.
+    host.send(
+        server, rows, clock=Clock(first_us + 5_000_000, monotonic_us(), time.time_ns() // 1000)
+    )
     page.goto(f"{server.url}/jobs/{host.job}?view=timeline")
 
     chart.wait_for_plot(page, "plot.data[0].type === 'heatmap'")
