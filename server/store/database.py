@@ -259,7 +259,9 @@ def driver_cursor(connection: sa.Connection) -> Iterator[Any]:
         with closing(connection.connection.cursor()) as cursor:
             yield cursor
     except driver.Error as error:
-        connection.invalidate()  # it may be broken, which only SQLAlchemy's own calls find out
+        # Only a broken one is given up, since on a full disk PostgreSQL may refuse a new one.
+        if connection.dialect.is_disconnect(error, connection.connection, None):
+            connection.invalidate()
         raise sa.exc.DBAPIError.instance(None, None, error, driver.Error) from None
 
 

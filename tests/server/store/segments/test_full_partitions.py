@@ -33,6 +33,9 @@ def test_the_room_of_a_job_that_shared_its_partition_is_used_again(disk, databas
         rotate(store)
         with store.database.writing() as connection:  # a new database's pages are not on disk yet
             connection.exec_driver_sql("CHECKPOINT")
+        # As after an autovacuum of the catalog. A new connection must write it, so none can open.
+        for cache in disk.glob("tables/*/*/pg_internal.init"):
+            cache.unlink()
         fill(disk)
         with pytest.raises(UnavailableError, match="No space left"):
             report(live, 10)
