@@ -51,24 +51,30 @@ def test_a_dead_or_frozen_monitor_is_replaced_with_no_second_alert(tmp_path, pos
             found = server.health(host.job)["findings"]
             return [(each["id"], each["kind"], each["culprits"], each["open"]) for each in found]
 
-        with ServerProcess(tmp_path / "first", *flags) as first:
+        def judges(server):
+            return "rankwatch_monitor_jobs 1.0" in server.request("GET", "/metrics").text
+
+        # Both start before the host reports, or it would fall silent meanwhile.
+        with (
+            ServerProcess(tmp_path / "one", *flags) as one,
+            ServerProcess(tmp_path / "other", *flags) as other,
+        ):
             batch = host.batch([event(0, 1), event(1, 1)])
-            assert post(first, batch).status_code == 200
-            wait_until(lambda: job().fencing_token == 1)
-            with ServerProcess(tmp_path / "second", *flags) as second:
-                assert post(second, batch).json()["new_stream"] is False
-                stall_until(second, lambda: job().status == "hung")
-                assert (job().fencing_token, findings(second)) == (1, [(1, "stall", [1], True)])
+            assert post(one, batch).status_code == 200
+            assert post(other, batch).json()["new_stream"] is False
+            stall_until(other, lambda: job().status == "hung" and (judges(one) or judges(other)))
+            first, second = (one, other) if judges(one) else (other, one)
+            assert (job().fencing_token, findings(second)) == (1, [(1, "stall", [1], True)])
 
-                first.process.send_signal(signal.SIGSTOP)
-                try:
-                    stall_until(second, lambda: job().fencing_token == 2)
-                finally:
-                    first.process.send_signal(signal.SIGCONT)
-                stall_until(first, lambda: "the database is back" in first.log)
-                assert (job().fencing_token, findings(first)) == (2, [(1, "stall", [1], True)])
+            first.process.send_signal(signal.SIGSTOP)
+            try:
+                stall_until(second, lambda: job().fencing_token == 2)
+            finally:
+                first.process.send_signal(signal.SIGCONT)
+            stall_until(first, lambda: "the database is back" in first.log)
+            assert (job().fencing_token, findings(first)) == (2, [(1, "stall", [1], True)])
 
-                second.stop(signal.SIGKILL)
+            second.stop(signal.SIGKILL)
             stall_until(first, lambda: job().fencing_token == 3)
             host.send(first, [event(0, 3), event(1, 3)], lanes=[lane(0, 3, 3), lane(1, 3, 3)])
             wait_until(lambda: job().status == "healthy")

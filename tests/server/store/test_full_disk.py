@@ -46,11 +46,16 @@ def database(request, disk):
     (disk / "tables").mkdir(0o700)
     shutil.chown(disk / "tables", "postgres")
     with psycopg.connect(postgres.url("postgres"), autocommit=True) as connection:
+        # It would change, at any moment, what is free and whether a new connection can open.
+        connection.execute("ALTER SYSTEM SET autovacuum = off")
+        connection.execute("SELECT pg_reload_conf()")
         connection.execute(f"CREATE TABLESPACE small LOCATION '{disk}/tables'")
         connection.execute("CREATE DATABASE cramped TABLESPACE small")
         yield postgres.url("cramped")
         connection.execute("DROP DATABASE cramped WITH (FORCE)")
         connection.execute("DROP TABLESPACE small")
+        connection.execute("ALTER SYSTEM RESET autovacuum")
+        connection.execute("SELECT pg_reload_conf()")
 
 
 @pytest.fixture
