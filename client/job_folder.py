@@ -102,7 +102,7 @@ def check_room_for_rings(folder: str, ring_bytes: int, host_ranks: int) -> None:
     It counts the rings that the host's other ranks are about to make, since all ask at once.
     """
     base = os.path.dirname(folder)
-    # A rank's notes come before its ring, and are listed last, so no ring is counted twice.
+    # A rank makes its notes before its ring. Free space is read first, so no ring counts twice.
     space = os.statvfs(base)
     names = os.listdir(folder) if is_ours(folder) else []
     begun = {name.partition(".")[0] for name in names if name.endswith(NOTES_SUFFIX)}

@@ -78,8 +78,8 @@ inline int count_files(const std::string& folder, const std::string& suffix) {
   return count;
 }
 
-// Fails rather than take room that the job may need. Each of the host's ranks makes such a file,
-// after one that ends in `suffix`. Those are listed last, so that no file is counted twice.
+// Fails rather than take room that the job may need. Each of the host's ranks will make a file of
+// this size, after one that ends in `suffix`. Free space is read first, so none is counted twice.
 inline void check_room(const std::string& folder, uint64_t size_bytes, int host_ranks = 1,
                        const std::string& suffix = NOTES_SUFFIX) {
   struct statvfs space = {};

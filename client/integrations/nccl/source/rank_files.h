@@ -68,12 +68,13 @@ class RankFiles {
     const std::string path = stem + (is_beside_hook ? DIRECT_SUFFIX : RING_SUFFIX);
     const std::string draft = stem + ".new";
     notes_path_ = (is_beside_hook ? path : stem) + NOTES_SUFFIX;
-    check_room(folder_of(stem), ring_bytes(), std::min(place.world_size, USUAL_HOST_RANKS),
+    const uint64_t log_slots = asked_log_slots();
+    check_room(folder_of(stem), ring_bytes(log_slots), std::min(place.world_size, USUAL_HOST_RANKS),
                notes_path_.substr(stem.size()));
     try {
       create_file(notes_path_);
       if (!is_beside_hook) note_joining(launch);
-      create_ring(draft);
+      create_ring(draft, log_slots);
       if (rename(draft.c_str(), path.c_str()) != 0) fail(path);
     } catch (...) {
       unlink(draft.c_str());
@@ -96,19 +97,21 @@ class RankFiles {
                              ",\"variables\":" + reported_variables());
   }
 
-  static uint64_t log_slots() {
+  static uint64_t asked_log_slots() {
     const int asked = number_in("RANKWATCH_RING_EVENTS");
     return asked >= FEWEST_EVENTS && asked <= MOST_EVENTS ? asked : LOG_SLOTS;
   }
 
-  static uint64_t ring_bytes() { return BYTES_WITHOUT_LOG + log_slots() * sizeof(Record); }
+  static uint64_t ring_bytes(uint64_t log_slots) {
+    return BYTES_WITHOUT_LOG + log_slots * sizeof(Record);
+  }
 
-  void create_ring(const std::string& path) {
-    allocate_file(path, ring_bytes());
+  void create_ring(const std::string& path, uint64_t log_slots) {
+    allocate_file(path, ring_bytes(log_slots));
     uint64_t header[HEADER_BYTES / 8] = {};
     header[Word::MAGIC] = MAGIC;
     header[Word::VERSION] = VERSION;
-    header[Word::LOG_SLOTS] = log_slots();
+    header[Word::LOG_SLOTS] = log_slots;
     header[Word::OPEN_SLOTS] = OPEN_SLOTS;
     header[Word::LANE_SLOTS] = LANE_SLOTS;
     header[Word::POLLED_NS] = INT64_MAX;  // NCCL's own thread polls the device, without a pause
